@@ -1,0 +1,79 @@
+// Attention for one new token a row, over a cache that rows reach through a table of slots.
+//
+// A prompt's samples list the same slots, so its keys and values are stored once and stay in the
+// CPU's cache from one sample to the next. A slot holds all its heads together, and is read in one
+// sweep.
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+
+namespace normfast::NORMFAST_ISA {
+namespace {
+
+float dot(const float* a, const float* b, int64_t n) {
+  Floats sums{};
+  int64_t i = 0;
+  for (; i + kLanes <= n; i += kLanes) sums += load(a + i) * load(b + i);
+  float sum = sum_lanes(sums);
+  for (; i < n; ++i) sum += a[i] * b[i];
+  return sum;
+}
+
+void add_scaled(float* to, const float* x, float scale, int64_t n) {
+  int64_t i = 0;
+  for (; i + kLanes <= n; i += kLanes) store(to + i, load(to + i) + load(x + i) * scale);
+  for (; i < n; ++i) to[i] += x[i] * scale;
+}
+
+// In place. There is room for a vector of padding after the n scores.
+void softmax(float* scores, int64_t n) {
+  store(scores + n, splat(-kInf));
+  Floats top = splat(-kInf), sums{};
+  for (int64_t i = 0; i < n; i += kLanes) top = max(top, load(scores + i));
+  const Softmax weight(max_lanes(top), 1);
+  for (int64_t i = 0; i < n; i += kLanes) {
+    const Floats w = weight(load(scores + i));
+    store(scores + i, w);
+    sums += w;
+  }
+  const float inverse = 1 / sum_lanes(sums);
+  for (int64_t i = 0; i < n; i += kLanes) store(scores + i, load(scores + i) * inverse);
+}
+
+void attend(const AttentionArgs& args, int64_t row, float* scores) {
+  const int64_t dim = args.dim, group = args.heads / args.kv_heads, length = args.lengths[row];
+  const int64_t n = args.window ? std::min(length, args.window) : length, pitch = n + kLanes;
+  const int64_t* slots = args.slots + row * args.capacity + length - n;
+  // Calls visit(the head's vector in a slot, its score, the head) over the row's slots.
+  const auto sweep = [&](const float* cache, auto visit) {
+    for (int64_t i = 0; i < n; ++i) {
+      const float* slot = cache + slots[i] * args.kv_heads * dim;
+      const float* next = cache + slots[std::min(i + 1, n - 1)] * args.kv_heads * dim;
+      for (int64_t kv = 0, h = 0; kv < args.kv_heads; ++kv) {
+        for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(next + kv * dim + d);
+        for (; h < (kv + 1) * group; ++h) visit(slot + kv * dim, scores[h * pitch + i], h);
+      }
+    }
+  };
+  const float* query = args.queries + row * args.heads * dim;
+  float* out = args.out + row * args.heads * dim;
+  sweep(args.keys, [&](const float* key, float& score, int64_t h) {
+    score = dot(query + h * dim, key, dim) * args.scale;
+    if (args.softcap) score = args.softcap * std::tanh(score / args.softcap);
+  });
+  for (int64_t h = 0; h < args.heads; ++h) softmax(scores + h * pitch, n);
+  std::fill_n(out, args.heads * dim, 0.f);
+  sweep(args.values, [&](const float* value, float weight, int64_t h) {
+    add_scaled(out + h * dim, value, weight, dim);
+  });
+}
+
+}  // namespace
+
+void attention(const AttentionArgs& args, int threads) {
+  const auto make = [&] { return Buffer<float>(args.heads * (args.capacity + kLanes)); };
+  const auto body = [&](Buffer<float>& scores, int64_t row) { attend(args, row, scores.data()); };
+  for_each_row(args.rows, args.heads * args.dim * args.capacity, threads, make, body);
+}
+
+}  // namespace normfast::NORMFAST_ISA

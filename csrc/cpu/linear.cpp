@@ -1,0 +1,112 @@
+// x @ weight.T for a few rows of x, straight from the live weights.
+//
+// BLAS repacks the weights on every call, which a few rows cannot repay. Here only x is packed,
+// transposed so that its rows are the vector lanes. The weights stream from memory once, in order,
+// to be broadcast, and the next tile is prefetched under the arithmetic of this one. Each output is
+// summed in one fixed order, so a row's result does not depend on its batch or the thread count.
+#include "cpu/kernels.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+
+namespace normfast::NORMFAST_ISA {
+namespace {
+
+constexpr int kPanel = 2 * kLanes;            // rows of x in a tile
+constexpr int kCols = kLanes == 16 ? 12 : 6;  // rows of the weight in a tile: what registers hold
+constexpr int kBlockRows = 64, kBlockDepth = 1024;  // a packed block of x, which stays in L2
+constexpr int kLine = 16;                           // floats in a cache line
+
+struct Block {
+  int64_t row, rows, k, depth;
+};
+
+float* floats_at(const Matrix& m, int64_t row, int64_t col) {
+  return static_cast<float*>(m.data) + row * m.row_stride + col;
+}
+
+// Panel p of the block as [depth, kPanel], with zeros for the rows that x lacks.
+void pack(const Matrix& x, const Block& block, int p, float* panel) {
+  const int rows = int(std::min<int64_t>(kPanel, block.rows - p * kPanel));
+  const float* from = floats_at(x, block.row + p * kPanel, block.k);
+  if (rows < kPanel) std::fill_n(panel, block.depth * kPanel, 0.f);
+  for (int64_t k0 = 0; k0 < block.depth; k0 += kLine) {
+    const int64_t k1 = std::min(block.depth, k0 + kLine);
+    for (int r = 0; r < rows; ++r) {
+      for (int64_t k = k0; k < k1; ++k) panel[k * kPanel + r] = from[r * x.row_stride + k];
+    }
+  }
+}
+
+// sums[j][r] = the product of weight row w[j] and the panel's row r. It also prefetches rows
+// [first, last) of the tile that is `ahead` floats further on.
+template <int Vectors>
+__attribute__((noinline)) void multiply(const float* panel, const float* const* w, int64_t depth,
+                                        int64_t ahead, int first, int last, float (*sums)[kPanel]) {
+  Floats acc[kCols][Vectors] = {};
+  const auto accumulate = [&](int64_t k) __attribute__((always_inline)) {
+    Floats x[Vectors];
+    for (int v = 0; v < Vectors; ++v) x[v] = load(panel + k * kPanel + v * kLanes);
+#pragma GCC unroll 12
+    for (int j = 0; j < kCols; ++j) {
+      for (int v = 0; v < Vectors; ++v) acc[j][v] += x[v] * w[j][k];
+    }
+  };
+  int64_t k = 0;
+  while (k + kLine <= depth) {
+    for (int j = first; j < last; ++j) __builtin_prefetch(w[j] + k + ahead, 0, 2);
+#pragma GCC unroll 2
+    for (const int64_t end = k + kLine; k < end; ++k) accumulate(k);
+  }
+  for (; k < depth; ++k) accumulate(k);
+#pragma GCC unroll 12
+  for (int j = 0; j < kCols; ++j) {
+    for (int v = 0; v < Vectors; ++v) store(&sums[j][v * kLanes], acc[j][v]);
+  }
+}
+
+// The block's share of output columns [col, col + kCols).
+void tile(const LinearArgs& args, const Block& block, const float* packed, int64_t col) {
+  const int cols = int(std::min<int64_t>(kCols, args.weight.rows - col));
+  const int panels = int(ceil_div(block.rows, kPanel));
+  const int64_t ahead = col + 2 * kCols <= args.weight.rows ? kCols * args.weight.row_stride : 0;
+  const float* w[kCols];
+  for (int j = 0; j < kCols; ++j)
+    w[j] = floats_at(args.weight, col + std::min(j, cols - 1), block.k);
+  static constexpr float kNoBias[kCols] = {};
+  for (int p = 0; p < panels; ++p) {
+    const int rows = int(std::min<int64_t>(kPanel, block.rows - p * kPanel));
+    float* out = floats_at(args.out, block.row + p * kPanel, col);
+    for (int r = 0; r < rows; ++r) __builtin_prefetch(out + r * args.out.row_stride + cols, 1, 2);
+    alignas(64) float sums[kCols][kPanel];
+    (rows > kLanes ? multiply<2> : multiply<1>)(packed + p * kPanel * block.depth, w, block.depth,
+                                                ahead, kCols * p / panels, kCols * (p + 1) / panels,
+                                                sums);
+    for (int r = 0; r < rows; ++r, out += args.out.row_stride) {
+      const float* base = block.k ? out : args.bias ? args.bias + col : kNoBias;
+      for (int j = 0; j < cols; ++j) out[j] = base[j] + sums[j][r];
+    }
+  }
+}
+
+}  // namespace
+
+void linear(const LinearArgs& args, int threads) {
+  const int64_t rows = args.x.rows, depth = args.x.cols, cols = args.weight.rows;
+  const int64_t block_depth = round_up(ceil_div(depth, ceil_div(depth, kBlockDepth)), kLine);
+  const Buffer<float> packed(kBlockRows * block_depth);
+#pragma omp parallel num_threads(threads) if (threads > 1 && depth * cols >= 1 << 15)
+  for (int64_t row = 0; row < rows; row += kBlockRows) {
+    for (int64_t k = 0; k < depth; k += block_depth) {
+      const Block block{row, std::min<int64_t>(kBlockRows, rows - row), k,
+                        std::min(block_depth, depth - k)};
+#pragma omp for schedule(static)
+      for (int p = 0; p < int(ceil_div(block.rows, kPanel)); ++p) {
+        pack(args.x, block, p, &packed[p * kPanel * block.depth]);
+      }
+#pragma omp for schedule(guided, 8)
+      for (int64_t col = 0; col < cols; col += kCols) tile(args, block, packed.data(), col);
+    }
+  }
+}
+
+}  // namespace normfast::NORMFAST_ISA

@@ -1,0 +1,60 @@
+// Threads, on the OpenMP runtime that torch has loaded, and their scratch memory.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <memory>
+#include <new>
+#include <vector>
+
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+namespace normfast::NORMFAST_ISA {
+
+// Uninitialised and aligned to a cache line. Pages that are never touched cost nothing.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t size) : storage_(new char[size * sizeof(T) + 63]) {}
+
+  T* data() const {
+    return reinterpret_cast<T*>((uintptr_t(storage_.get()) + 63) & ~uintptr_t{63});
+  }
+  T& operator[](int64_t i) const { return data()[i]; }
+
+ private:
+  std::unique_ptr<char[]> storage_;
+};
+
+// Calls body(worker, row) for every row, where `worker` is the thread's own result of make().
+// Workers are made up front, because a failed allocation cannot be thrown out of a thread.
+// `cost` is the number of elements in a row.
+template <class Make, class Body>
+void for_each_row(int64_t rows, int64_t cost, int threads, Make make, Body body) {
+  constexpr int64_t kWorthAThread = 1 << 14;
+  // All the threads or one: a team of any other size makes libgomp stop and restart its pool.
+  if (rows < 2 || rows * cost < 2 * kWorthAThread) threads = 1;
+  std::vector<decltype(make())> workers;
+  for (int i = 0; i < std::min<int64_t>(threads, rows); ++i) workers.push_back(make());
+  const int64_t grain = std::max<int64_t>(1, kWorthAThread / std::max<int64_t>(cost, 1));
+  int64_t next = 0;
+#pragma omp parallel num_threads(threads) if (threads > 1)
+  {
+#ifdef _OPENMP
+    const size_t thread = omp_get_thread_num();
+#else
+    const size_t thread = 0;
+#endif
+    while (thread < workers.size()) {
+      const int64_t first = __atomic_fetch_add(&next, grain, __ATOMIC_RELAXED);
+      if (first >= rows) break;
+      for (int64_t row = first; row < std::min(rows, first + grain); ++row) {
+        body(workers[thread], row);
+      }
+    }
+  }
+}
+
+}  // namespace normfast::NORMFAST_ISA

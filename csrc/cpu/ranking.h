@@ -1,0 +1,234 @@
+// Where top-k, top-p and min-p cut a row of logits, found without sorting it.
+//
+// Tokens rank by logit, and lower ids first among equals. Every filter keeps a prefix of that
+// order, so each is a Cutoff, and several together are the strictest of them.
+#pragma once
+
+#include <climits>
+
+#include "cpu/convert.h"
+#include "cpu/parallel.h"
+
+namespace normfast::NORMFAST_ISA {
+
+struct Cutoff {
+  float logit = -FLT_MAX;     // by default, every finite logit
+  int32_t last_id = INT_MAX;  // of the tokens that equal `logit`
+
+  // For one token or a vector of them.
+  template <class Logit, class Id>
+  auto keeps(Logit x, Id id) const {
+    return (x > logit) | ((x == logit) & (id <= last_id));
+  }
+
+  bool keeps_all() const { return logit == -FLT_MAX && last_id == INT_MAX; }
+
+  // Whether this one keeps less.
+  bool operator<(const Cutoff& other) const {
+    return logit > other.logit || (logit == other.logit && last_id < other.last_id);
+  }
+};
+
+// Floats as integers in the same order, with -0 and +0 as one.
+inline uint32_t to_key(float x) {
+  x += 0.f;
+  const auto word = load<uint32_t>(&x);
+  return word ^ (uint32_t(int32_t(word) >> 31) | 0x80000000u);
+}
+
+inline float from_key(uint32_t key) {
+  const uint32_t word = key >> 31 ? key ^ 0x80000000u : ~key;
+  return load<float>(&word);
+}
+
+// A threshold in [low, high] that k of the values reach, or up to k + slack, or more only through
+// ties; `low` if there is none. It bisects the floats' bits, and each step is a branch-free count.
+inline float kth_largest(const float* values, int64_t n, int64_t k, int64_t slack, float low,
+                         float high) {
+  uint32_t lo = to_key(low), hi = to_key(high);
+  while (lo < hi) {
+    const uint32_t mid = hi - (hi - lo) / 2;
+    const float threshold = from_key(mid);
+    Ints counts{};
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < n; i += kLanes) counts -= load(values + i) >= threshold;
+    const int64_t count = sum_lanes(counts);
+    if (count >= k && count <= k + slack) return threshold;
+    count < k ? hi = mid - 1 : lo = mid;
+  }
+  return from_key(lo);
+}
+
+// One row at a time, read from memory once. Later passes find it in the cache, and skip every
+// chunk whose maximum is under their cutoff.
+class Ranking {
+ public:
+  explicit Ranking(int64_t vocab)
+      : vocab_(vocab),
+        chunks_(int(ceil_div(vocab, kChunk))),
+        chunk_(chunks_),
+        chunk_max_(chunks_),
+        lane_max_(chunks_ * kLanes),
+        staged_(int64_t{chunks_} * kChunk),
+        logits_(vocab + kLanes),
+        ids_(vocab),
+        masses_(vocab + kLanes) {}
+
+  // False if the row has a NaN, a +inf or no finite logit.
+  bool read(const Matrix& logits, int64_t row) {
+    Ints nan{};
+    max_ = -kInf;
+    for (int c = 0; c < chunks_; ++c) {
+      const float* x = read_span(logits, row, c * kChunk, kChunk, &staged_[c * kChunk]);
+      Floats even = splat(-kInf), odd = even;
+#pragma GCC unroll 16
+      for (int i = 0; i < kChunk; i += 2 * kLanes) {
+        const Floats a = load(x + i), b = load(x + i + kLanes);
+        even = NORMFAST_ISA::max(even, a), odd = NORMFAST_ISA::max(odd, b);
+        nan |= (a != a) | (b != b);
+      }
+      const Floats top = NORMFAST_ISA::max(even, odd);
+      store(&lane_max_[c * kLanes], top);
+      chunk_[c] = x;
+      max_ = std::max(max_, chunk_max_[c] = max_lanes(top));
+    }
+    return !bits(nan) && std::isfinite(max_);
+  }
+
+  int chunks() const { return chunks_; }
+  const float* chunk(int c) const { return chunk_[c]; }
+  float chunk_max(int c) const { return chunk_max_[c]; }
+  float max() const { return max_; }
+  float logit(int32_t id) const { return chunk_[id / kChunk][id % kChunk]; }
+
+  int32_t argmax() const {
+    const int c = int(std::find(chunk_max_.data(), &chunk_max_[chunks_], max_) - chunk_max_.data());
+    return c * kChunk + int(std::find(chunk_[c], chunk_[c] + kChunk, max_) - chunk_[c]);
+  }
+
+  // The k best tokens and all that tie with the last. No filter if k is 0.
+  Cutoff top_k(double k) { return k == 0 || k >= vocab_ ? Cutoff{} : Cutoff{select(k).logit}; }
+
+  // Exactly the n best tokens.
+  Cutoff best(int64_t n) {
+    if (n == 1) return {max_, argmax()};
+    const auto [threshold, listed] = select(n);
+    for (int64_t i = 0; i < listed; ++i) n -= logits_[i] > threshold;
+    if (n == 0) return {threshold, -1};
+    for (int64_t i = 0; i < listed; ++i) {
+      if (logits_[i] == threshold && --n == 0) return {threshold, ids_[i]};
+    }
+    return {};
+  }
+
+  Cutoff min_p(double min_p, double temperature) const {
+    if (min_p == 0) return {};
+    const double edge = std::max<double>(max_ + temperature * std::log(min_p), -FLT_MAX);
+    return {float(edge) < edge ? std::nextafter(float(edge), kInf) : float(edge)};
+  }
+
+  // The fewest tokens of `pool` that hold the share p of its mass, in fp64: a radix select, which
+  // histograms the candidates' mass by logit and keeps only the bin where the total crosses p.
+  Cutoff top_p(double p, double temperature, Cutoff pool) {
+    int64_t n = list(pool);
+    const double limit = p * weigh_list(n, temperature);
+    double above = 0;
+    for (;;) {
+      const auto [lo, hi] = key_range(n);
+      if (lo == hi) break;
+      const int shift = std::max(0, 32 - __builtin_clz(hi - lo) - kRadixBits);
+      const auto bin_of = [&, hi = hi](int64_t i) { return (hi - to_key(logits_[i])) >> shift; };
+      const uint32_t last = (hi - lo) >> shift;
+      double histogram[1 << kRadixBits];
+      std::fill_n(histogram, last + 1, 0.0);
+      for (int64_t i = 0; i < n; ++i) histogram[bin_of(i)] += masses_[i];
+      uint32_t bin = 0;
+      while (bin < last && above + histogram[bin] < limit) above += histogram[bin++];
+      int64_t kept = 0;
+      for (int64_t i = 0; i < n; ++i) {
+        if (bin_of(i) != bin) continue;
+        logits_[kept] = logits_[i], ids_[kept] = ids_[i], masses_[kept++] = masses_[i];
+      }
+      n = kept;
+    }
+    int64_t i = 0;  // only ties are left, in order of id
+    while (i + 1 < n && (above += masses_[i]) < limit) ++i;
+    return {logits_[0], ids_[i]};
+  }
+
+ private:
+  static constexpr int kRadixBits = 11;
+
+  struct Selection {
+    float logit;
+    int64_t listed;
+  };
+
+  // A threshold for the k best, all of which are then in the list. If k of the lanes' maxima reach
+  // a bound then so do k tokens, and seldom many more: so the list is short.
+  Selection select(int64_t k) {
+    const float bound = kth_largest(lane_max_.data(), chunks_ * kLanes, k, k / 4, -FLT_MAX, max_);
+    const int64_t n = list({bound});
+    return {kth_largest(logits_.data(), n, k, 0, bound, max_), n};
+  }
+
+  // Lists the tokens that reach `cutoff.logit` in order of id, then a vector of -inf.
+  int64_t list(Cutoff cutoff) {
+    float* logits = logits_.data();
+    int32_t* ids = ids_.data();
+    int64_t n = 0;
+    for (int c = 0; c < chunks_; ++c) {
+      if (chunk_max_[c] < cutoff.logit) continue;
+      for (int i = 0; i < kChunk; i += 64) {
+        const float* x = chunk_[c] + i;
+        uint64_t found = 0;
+        for (int j = 0; j < 64; j += kLanes) {
+          found |= uint64_t{bits(load(x + j) >= cutoff.logit)} << j;
+        }
+        for (; found; found &= found - 1) {
+          const int j = __builtin_ctzll(found);
+          logits[n] = x[j], ids[n++] = c * kChunk + i + j;
+        }
+      }
+    }
+    store(logits + n, splat(-kInf));
+    return n;
+  }
+
+  double weigh_list(int64_t n, double temperature) {
+    const double scale = std::min(kLog2e / temperature, DBL_MAX), top = max_;
+    const float* logits = logits_.data();
+    double* masses = masses_.data();
+    Doubles totals{};
+    for (int64_t i = 0; i < n; i += kLanes / 2) {
+      Doubles x{};
+      for (int lane = 0; lane < kLanes / 2; ++lane) x[lane] = logits[i + lane];
+      const Doubles mass = exp2((x - top) * scale);
+      store(masses + i, mass);
+      totals += mass;
+    }
+    double total = 0;
+    for (int lane = 0; lane < kLanes / 2; ++lane) total += totals[lane];
+    return total;
+  }
+
+  std::pair<uint32_t, uint32_t> key_range(int64_t n) const {
+    uint32_t lo = UINT32_MAX, hi = 0;
+    for (int64_t i = 0; i < n; ++i) {
+      const uint32_t key = to_key(logits_[i]);
+      lo = std::min(lo, key), hi = std::max(hi, key);
+    }
+    return {lo, hi};
+  }
+
+  int64_t vocab_;
+  int chunks_;
+  float max_ = -kInf;
+  Buffer<const float*> chunk_;
+  Buffer<float> chunk_max_, lane_max_, staged_;
+  Buffer<float> logits_;  // the list: these three
+  Buffer<int32_t> ids_;
+  Buffer<double> masses_;
+};
+
+}  // namespace normfast::NORMFAST_ISA

@@ -1,0 +1,132 @@
+// Vectors of NORMFAST_LANES floats, in GCC's and Clang's vector extensions.
+#pragma once
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+namespace normfast::NORMFAST_ISA {
+
+constexpr int kLanes = NORMFAST_LANES;
+constexpr float kInf = __builtin_inff();
+constexpr double kLog2e = 1.4426950408889634;
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // as a mask: 0 or -1
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Doubles = double __attribute__((vector_size(4 * kLanes)));  // half as many lanes
+using Longs = uint64_t __attribute__((vector_size(4 * kLanes)));
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+template <class V = Floats>
+inline V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+inline void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+
+// The second operand wins against a NaN, as in x86's own instructions.
+template <class V>
+inline V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+inline V min(V a, V b) {
+  return a < b ? a : b;
+}
+
+inline Floats keep(Ints mask, Floats x) { return Floats(mask & Ints(x)); }
+
+inline Ints iota(int32_t first) {
+  Ints lanes{};
+  for (int i = 0; i < kLanes; ++i) lanes[i] = i;
+  return lanes + first;
+}
+
+// Combines lanes as a tree: first the register's four-lane quarters, then within the last one.
+template <class V, class Op>
+inline auto reduce(V v, Op op) {
+  typedef std::decay_t<decltype(v[0])> Quad __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  store(quads, v);
+  Quad q = quads[0];
+  for (int i = 1; i < kLanes / 4; ++i) q = op(q, quads[i]);
+  q = op(q, Quad{q[2], q[3], q[0], q[1]});
+  return op(q, Quad{q[1], q[0], q[3], q[2]})[0];
+}
+
+template <class V>
+inline auto sum_lanes(V v) {
+  return reduce(v, [](auto a, auto b) { return a + b; });
+}
+
+inline float max_lanes(Floats v) {
+  return reduce(v, [](auto a, auto b) { return max(a, b); });
+}
+
+// Bit i is lane i of the mask.
+inline uint32_t bits(Ints mask) {
+#if NORMFAST_LANES == 16 && defined(__AVX512DQ__)
+  return _mm512_movepi32_mask(__m512i(mask));
+#elif NORMFAST_LANES == 8 && defined(__AVX__)
+  return _mm256_movemask_ps(__m256(mask));
+#elif NORMFAST_LANES == 4 && defined(__SSE2__)
+  return _mm_movemask_ps(__m128(mask));
+#else
+  return sum_lanes(mask & (1 << iota(0)));
+#endif
+}
+
+// 2^t for t <= 0, within 2e-7. Exactly 1 at 0 and exactly 0 from -127 down; a NaN stays one.
+inline Floats exp2(Floats t) {
+  constexpr float kRound = 0x1.8p23f + 127;  // adding it leaves round(t) + 127 in the low bits
+  t = max(splat(-127), t);
+  const Floats rounded = t + kRound, f = t - (rounded - kRound);
+  Floats p = splat(1.32647274e-3f);  // minimax on [-1/2, 1/2], with p(0) = 1
+  for (float c : {9.67151297e-3f, 5.55073375e-2f, 2.40222421e-1f, 6.93146978e-1f, 1.f}) {
+    p = p * f + c;
+  }
+  return p * Floats(Words(rounded) << 23);
+}
+
+// The same within a few ulps of a double, by Taylor's series.
+inline Doubles exp2(Doubles t) {
+  constexpr double kRound = 0x1.8p52 + 1023;
+  t = max(Doubles{} - 1023, t);
+  const Doubles rounded = t + kRound, f = (t - (rounded - kRound)) * (1 / kLog2e);
+  double coefficient = 1.0 / 479001600;  // 1 / 12!
+  Doubles p = Doubles{} + coefficient;
+#pragma GCC unroll 12
+  for (int n = 12; n > 1; --n) p = p * f + (coefficient *= n);
+  return (p * f + 1) * Doubles(Longs(rounded) << 52);
+}
+
+// exp((x - max) / temperature). Subtracting first keeps every digit of a large logit.
+struct Softmax {
+  float max, scale;
+
+  // The scale stays finite and positive, so that neither 0 nor -inf times it is a NaN.
+  Softmax(float max, double temperature)
+      : max(max), scale(std::clamp<double>(kLog2e / temperature, FLT_MIN, FLT_MAX)) {}
+
+  Floats operator()(Floats x) const { return exp2((x - max) * scale); }
+};
+
+}  // namespace normfast::NORMFAST_ISA
