@@ -1,0 +1,1 @@
+"""Tensors in, tensors out: checks, the choice of back end, autograd and the plain-torch twins."""

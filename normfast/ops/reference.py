@@ -1,0 +1,164 @@
+"""Every kernel's plain-torch twin: the definition of right, and the back end of last resort."""
+
+import itertools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from normfast.ops.filters import Filters
+from normfast.ops.library import widest_float
+from normfast.ops.philox import exponentials, race_words
+
+CHUNK = 256  # csrc's kChunk
+
+
+def _prepare(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor, Tensor]:
+    """Wide logits, the settings and each row's validity, with bad rows made harmless."""
+    valid = filters.valid(logits)
+    if logits.is_cpu and not valid.all():  # elsewhere, raising would cost a sync
+        raise filters.fault(logits, int(valid.byte().argmin()))
+    wide = logits.to(widest_float(logits.device))
+    return wide.where(valid[:, None], 0), filters.table(logits).where(valid[:, None], 0), valid
+
+
+def _truncate(logits: Tensor, table: Tensor, at_least: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's rank, whether it passes top-k and min-p, and whether it passes all three."""
+    vocab = logits.shape[1]
+    temperature, top_k, top_p, min_p = table.T[..., None]
+    top_p = top_p.where(temperature > 0, 0)
+    temperature = temperature.where(temperature > 0, 1)
+    ranked, order = logits.sort(descending=True, stable=True)
+    place = torch.arange(vocab, device=logits.device).expand_as(order)
+
+    k = top_k.where(top_k > 0, vocab).clamp(min(at_least, vocab), vocab).long()
+    pool = (ranked >= ranked.gather(1, k - 1)) & ranked.isfinite()
+    mass = ((ranked - ranked[:, :1]) / temperature).exp() * pool
+    above = functional.pad(mass.cumsum(-1), (1, 0))
+    nucleus = (above[:, :-1] < top_p * above[:, -1:]) | (top_p == 1)
+    field = pool & (ranked >= ranked[:, :1] + temperature * min_p.log())
+    kept = field & nucleus | pool & (place < at_least)
+
+    rank = torch.empty_like(order).scatter_(1, order, place)
+    return rank, field.gather(1, rank), kept.gather(1, rank)
+
+
+def _draw(mass: Tensor, seeds: Tensor, step: Tensor, attempt: int) -> Tensor:
+    """A token in proportion to `mass`: a race among chunks, then one within the winner."""
+
+    def race(weights: Tensor, number: int) -> Tensor:
+        words = race_words(seeds, step, number, weights.shape[1])
+        return (weights / exponentials(words)).argmax(-1)
+
+    chunks = functional.pad(mass, (0, -mass.shape[1] % CHUNK)).unflatten(1, (-1, CHUNK))
+    chunk = race(chunks.sum(-1), 2 * attempt)
+    rows = torch.arange(len(mass), device=mass.device)
+    return chunk * CHUNK + race(chunks[rows, chunk], 2 * attempt + 1)
+
+
+class Reference:
+    """Also the interface of a back end. Arguments have been checked, and carry no autograd."""
+
+    name = "reference"
+
+    def describe(self) -> dict[str, str]:
+        return {"back end": self.name, "threads": str(torch.get_num_threads())}
+
+    def sample(
+        self, logits: Tensor, filters: Filters, seeds: Tensor, step: int | Tensor, logprobs: bool
+    ) -> tuple[Tensor, Tensor]:
+        """[B] tokens, and their log-probabilities if asked for (otherwise an empty tensor)."""
+        logits, table, valid = _prepare(logits, filters)
+        rank, field, kept = _truncate(logits, table, 1)
+        temperature = table[:, :1]
+        scaled = (logits - logits.amax(-1, keepdim=True)) / temperature.where(temperature > 0, 1)
+        mass, step = scaled.exp(), torch.as_tensor(step, device=logits.device)
+        tokens = torch.zeros_like(seeds)
+        pending = torch.ones_like(valid)
+        for attempt in itertools.count():
+            tokens = _draw(mass * field, seeds, step, attempt).where(pending, tokens)
+            pending = ~kept.gather(1, tokens[:, None])[:, 0]
+            if not pending.any():
+                break
+            field = rank < rank.gather(1, tokens[:, None])
+        chosen = scaled.log_softmax(-1).gather(1, tokens[:, None]).where(temperature > 0, 0)[:, 0]
+        chosen = chosen.where(valid, torch.nan).float()
+        return tokens.where(valid, -1), chosen if logprobs else chosen.new_empty(0)
+
+    def filter_logits(self, logits: Tensor, filters: Filters, at_least: int) -> Tensor:
+        wide, table, valid = _prepare(logits, filters)
+        _, _, kept = _truncate(wide, table, at_least)
+        single, largest = torch.finfo(torch.float32), torch.finfo(logits.dtype).max
+        divisor = table[:, :1].where(table[:, :1] > 0, 1).clamp(single.tiny, single.max).float()
+        scaled = (logits.float() / divisor).clamp(-largest, largest).to(logits.dtype)
+        return scaled.where(kept, -torch.inf).where(valid[:, None], torch.nan).contiguous()
+
+    def cross_entropy(
+        self, logits: Tensor, targets: Tensor, temperature: float
+    ) -> tuple[Tensor, Tensor]:
+        """[N] losses, and [N, 2] of each row's maximum and log-sum. A target of -1 skips a row."""
+        live = targets[:, None] >= 0
+        top = logits.amax(-1, keepdim=True).float()
+        scaled = (logits - top) / temperature
+        log_sum = scaled.exp().sum(-1, keepdim=True).log()
+        losses = log_sum - scaled.gather(1, targets[:, None].clamp(min=0))
+        return losses.where(live, 0)[:, 0], torch.cat([top, log_sum], 1).where(live, 0)
+
+    def cross_entropy_backward(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        normalizers: Tensor,
+        scales: Tensor,
+        temperature: float,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The gradient of (scales * losses).sum(). `out` has dense rows; it may be `logits`."""
+        top, log_sum = normalizers.T[..., None]
+        grad = ((logits - top) / temperature - log_sum).exp()
+        grad.scatter_add_(1, targets[:, None].clamp(min=0), torch.full_like(top, -1))
+        live = (targets >= 0) & (scales != 0)
+        grad = (grad * (scales / temperature)[:, None]).where(live[:, None], 0)
+        return (logits.new_empty(logits.shape) if out is None else out).copy_(grad)
+
+    def cross_entropy_into_grad(
+        self, logits: Tensor, targets: Tensor, scales: Tensor, temperature: float
+    ) -> Tensor:
+        """Both passes at once: returns the losses, and leaves the gradient in `logits`."""
+        losses, normalizers = self.cross_entropy(logits, targets, temperature)
+        self.cross_entropy_backward(logits, targets, normalizers, scales, temperature, logits)
+        return losses
+
+    def empty(self, like: Tensor, rows: int, cols: int) -> Tensor:
+        """An uninitialised matrix that may be large."""
+        return like.new_empty(rows, cols)
+
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None
+    ) -> Tensor:
+        """[M, K] x, [N, K] weight -> [M, N]."""
+        if bias is None:
+            return torch.mm(x, weight.T, out=out)
+        return torch.addmm(bias, x, weight.T, out=out)
+
+    def attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+    ) -> Tensor:
+        """Row r of [R, H, D] queries attends to slots[r, :lengths[r]] of a [S, H_kv, D] cache."""
+        behind = lengths[:, None] - torch.arange(slots.shape[1], device=slots.device)
+        visible = (behind > 0) & (behind <= (window or slots.shape[1]))
+        slots = slots.where(visible, slots[:, :1])  # an unused slot may hold a NaN
+        grouped = queries.unflatten(1, (keys.shape[1], -1))
+        scores = torch.einsum("rkgd,rlkd->rkgl", grouped, keys[slots]).float() * scale
+        if softcap:
+            scores = softcap * (scores / softcap).tanh()
+        weights = scores.where(visible[:, None, None], -torch.inf).softmax(-1).to(values.dtype)
+        return torch.einsum("rkgl,rlkd->rkgd", weights, values[slots]).flatten(1, 2)
