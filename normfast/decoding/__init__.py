@@ -1,0 +1,1 @@
+"""Prefill, the cache, the sampling loop and stopping."""

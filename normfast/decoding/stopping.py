@@ -1,0 +1,72 @@
+"""Where a completion ends."""
+
+import functools
+import re
+from collections.abc import Collection
+from typing import Any
+
+_MARK = re.compile(r"[.!?…]")
+_CANDIDATE = re.compile(r"""(?P<marks>[.!?…]+)(?P<closers>["'”’»)\]]*)(?P<gap>\s+)""")
+_LAST_WORD = re.compile(r"(?:[^\W\d_]\.)*[^\W_]*$")
+# These lead into what follows them.
+_TITLE = re.compile(r"(?i:mrs?|dr|prof|vs|e\.g|i\.e)|Ms|St|Mt|Rev|Gen|Sen|Rep|Gov|Lt|Col|Capt|Sgt")
+# These are often followed by a name, and end a sentence only before a word that plainly opens one.
+_INITIALS = re.compile(r"(?:[A-Z]\.)+[A-Z]|[A-HJ-Z]")
+_OPENER = re.compile(r"(?:He|She|It|We|They|The|This|There|Then|But|His|Her|I|You)[\s,']")
+# These end a sentence unless it plainly goes on, in lower case or with a number.
+_ABBREVIATION = re.compile(
+    r"(?i:[ap]\.m|etc|inc|ltd|corp|co|jr|sr|ave|no|jan|feb|aug|sept?|oct|nov|dec|approx|lbs?|oz|ft)"
+)
+
+
+def sentence_end(text: str) -> int | None:
+    """The length of the first sentence in `text`, or None until what follows shows it has ended."""
+    for candidate in _CANDIDATE.finditer(text):
+        before, after = text[: candidate.start()], text[candidate.end() :]
+        if not any(map(str.isalpha, before)):
+            continue
+        bare_stop = candidate["marks"] == "." and not candidate["closers"]
+        word = _LAST_WORD.findall(before[-24:])[0] if bare_stop else ""
+        if "\n" in candidate["gap"]:
+            ended = True
+        elif _TITLE.fullmatch(word):
+            ended = False
+        elif _INITIALS.fullmatch(word):
+            ended = bool(_OPENER.match(after))
+        elif not bare_stop or _ABBREVIATION.fullmatch(word):  # "Stop!" he said.
+            ended = bool(after) and not (after[0].islower() or after[0].isdigit())
+        else:
+            ended = True
+        if ended:
+            return candidate.start("gap")
+    return None
+
+
+class Stop:
+    """Ends a completion at an EOS token, which it keeps, and optionally after one sentence."""
+
+    def __init__(self, tokenizer: Any, eos_ids: Collection[int], at_sentence: bool) -> None:
+        self._tokenizer, self._eos_ids, self._at_sentence = tokenizer, eos_ids, at_sentence
+        self._has_mark = functools.cache(lambda token: bool(_MARK.search(self._decode([token]))))
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
+    def __call__(self, ids: list[int]) -> int | None:
+        """How many of `ids` make the finished completion, or None if it goes on.
+
+        Only the tokens after a full stop show that it ended a sentence, and those are dropped.
+        """
+        if self._at_sentence and any(map(self._has_mark, ids)):
+            end = sentence_end(self._decode(ids))
+            if end is not None:
+                length = len(ids)
+                while len(self._decode(ids[: length - 1])) >= end:
+                    length -= 1
+                return length
+        return len(ids) if ids[-1] in self._eos_ids else None
+
+    def text(self, ids: list[int]) -> str:
+        """A finished completion's text, less any part of its last token that is past the end."""
+        text = self._decode(ids)
+        return text[: sentence_end(text)] if self._at_sentence else text
