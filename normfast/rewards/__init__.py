@@ -1,0 +1,1 @@
+"""Rewards: classifiers, the built-in norm model, and users' functions."""

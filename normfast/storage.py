@@ -1,0 +1,71 @@
+"""Writes that land whole or not at all, and the version stamp on what is read back."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
+    """Yield a scratch path; the file or folder made there becomes `path` if the block completes.
+
+    A file replaces an older one. A folder replaces only an empty one, unless `replace_folder`.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
+        draft = Path(scratch) / path.name
+        try:
+            yield draft
+        except SafetensorError as error:  # a full disk, say
+            raise OSError(f"could not write {path}: {error}") from error
+        for written in (draft, *draft.rglob("*")):
+            _flush(written)
+        if replace_folder and path.is_dir():
+            path.rename(Path(scratch) / ".old")
+        draft.replace(path)
+    _flush(path.parent)
+
+
+def discard_partial_writes(folder: Path) -> None:
+    """Remove what a killed process left half-written. The caller must be the only writer."""
+    for scratch in folder.glob(".partial-*"):
+        shutil.rmtree(scratch)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, record: Mapping[str, Any]) -> None:
+    write_text(path, json.dumps(record, indent=2, allow_nan=False) + "\n")
+
+
+def parse_versioned(text: str, newest: int, origin: Path) -> dict[str, Any]:
+    """Parse a JSON record of ours, refusing one in a format that this release does not know."""
+    try:
+        record: dict[str, Any] = json.loads(text)
+        version = int(record["format_version"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{origin} is damaged or was not written by normfast: {error}") from error
+    if version > newest:
+        raise ValueError(
+            f"{origin} has format_version {version}, and this release reads up to {newest}: "
+            "upgrade normfast"
+        )
+    return record
