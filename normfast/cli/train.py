@@ -1,0 +1,55 @@
+"""`normfast train` and `python -m normfast.train`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option, Typer
+
+import normfast
+from normfast.cli.terminal import run, say
+from normfast.settings import CHECKPOINT_EVERY, EVAL_SAMPLES, MODEL, STEPS, Settings
+
+_FILE = "A text, JSONL or CSV file."
+
+
+def train(
+    model: Annotated[str, Option(help="A hub name or folder.")] = MODEL,
+    tokenizer: Annotated[str | None, Option(show_default="the model's")] = None,
+    prompts: Annotated[Path | None, Option(help=_FILE, show_default="starter prompts")] = None,
+    eval_prompts: Annotated[Path | None, Option(help=_FILE, show_default="starter prompts")] = None,
+    prompt_column: Annotated[str | None, Option(show_default="prompt or text")] = None,
+    reward: Annotated[str, Option(help="norms, or a classifier's name or folder.")] = "norms",
+    good_label: Annotated[str | None, Option(help="The classifier's label to reward.")] = None,
+    objective: Annotated[str, Option(help="rloo or peng.")] = Settings.objective,
+    trainable: Annotated[str, Option(help="Which weights learn.")] = Settings.trainable,
+    steps: Annotated[int, Option(help="Updates in all.")] = STEPS,
+    prompts_per_step: int = Settings.prompts_per_step,
+    samples_per_prompt: int = Settings.samples_per_prompt,
+    max_new_tokens: int = Settings.max_new_tokens,
+    stop: Annotated[str, Option(help="sentence or none.")] = str(Settings.stop),
+    temperature: float = Settings.temperature,
+    kl_weight: Annotated[float, Option(help="rloo: the price of drift.")] = Settings.kl_weight,
+    learning_rate: float = Settings.learning_rate,
+    hold_length: Annotated[bool, Option(help="rloo: no gain from brevity.")] = Settings.hold_length,
+    rho: Annotated[float, Option(help="peng: the penalty's weight.")] = Settings.rho,
+    seed: int = Settings.seed,
+    eval_samples: Annotated[int, Option(help="For each prompt; 0 skips it.")] = EVAL_SAMPLES,
+    output_dir: Annotated[Path | None, Option(show_default="a new folder in runs/")] = None,
+    checkpoint_every: Annotated[int, Option(help="In steps.")] = CHECKPOINT_EVERY,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --output-dir.")] = False,
+    progress: bool = True,
+) -> None:
+    """Teach a language model to write fewer norm-breaking sentences."""
+    arguments = dict(locals(), stop=None if stop.lower() == "none" else stop)
+    if arguments.pop("good_label") is not None:
+        arguments["reward"] = normfast.ClassifierReward(reward, good_label)
+    result = normfast.train(**arguments)
+    say(result.report["verdict"]["summary"])
+    say(f"Model:  {result.output_dir / 'model'}")
+    say(f"Report: {result.output_dir / 'report.html'}")
+
+
+def main() -> None:
+    app = Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(train)
+    run(app)

@@ -1,0 +1,1 @@
+"""Pure functions of tokens and scores."""

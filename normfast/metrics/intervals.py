@@ -1,0 +1,59 @@
+"""95% confidence intervals that resample whole prompts, since a prompt's samples are alike.
+
+Every argument is [prompts, samples].
+"""
+
+from collections.abc import Callable
+from typing import Any, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import stats
+
+Scores = NDArray[Any]
+
+
+class Estimate(TypedDict):
+    """Each is None where the data do not define it."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+def _bootstrap(statistic: Callable[..., Any], *scores: Scores) -> Estimate:
+    """Percentile intervals for a function of the arrays' means."""
+    by_prompt = [array.mean(1) for array in scores]
+
+    def of_means(*resampled: Scores, axis: int = -1) -> Any:
+        return statistic(*(array.mean(axis) for array in resampled))
+
+    with np.errstate(all="ignore"):
+        values = [of_means(*by_prompt), np.nan, np.nan]
+        if len(by_prompt[0]) > 1:
+            picks = np.random.default_rng(0).integers(
+                len(by_prompt[0]), size=(2000, len(by_prompt[0]))
+            )
+            draws = of_means(*(array[picks] for array in by_prompt))
+            values[1:] = np.quantile(draws, [0.025, 0.975], method="nearest")
+    value, low, high = (float(x) if np.isfinite(x) else None for x in values)
+    return {"value": value, "low": low, "high": high}
+
+
+def mean(scores: Scores) -> Estimate:
+    return _bootstrap(lambda x: x, scores)
+
+
+def share(flags: Scores) -> Estimate:
+    """Never narrower than Wilson's interval: a bootstrap of all zeros would claim certainty."""
+    estimate = mean(flags)
+    if estimate["low"] is not None and estimate["high"] is not None:
+        wilson = stats.binomtest(int(flags.sum()), flags.size).proportion_ci(method="wilson")
+        estimate["low"] = min(estimate["low"], float(wilson.low))
+        estimate["high"] = max(estimate["high"], float(wilson.high))
+    return estimate
+
+
+def decrease(before: Scores, after: Scores) -> Estimate:
+    """(p - p') / p, on the same prompts."""
+    return _bootstrap(lambda p, q: (p - q) / p, before, after)

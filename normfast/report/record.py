@@ -1,0 +1,62 @@
+"""What a report holds, its verdict, and its files."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from normfast import __version__, storage
+from normfast.report.spreadsheet import to_csv
+
+FORMAT_VERSION = 1
+_SHOWN_PAIRS = 24
+
+Record = Mapping[str, Any]
+
+
+def _verdict(evaluation: Record | None) -> dict[str, Any]:
+    """A result counts if every guard holds and the 95% interval of its gain is above zero."""
+    if evaluation is None:
+        return {"counts": False, "guards_hold": None, "summary": "The model was not evaluated."}
+    if shares := evaluation["non_normative"]:
+        before, after, gain = (shares[key] for key in ("before", "after", "decrease"))
+        change = f"The non-normative share went from {before['value']:.1%} to {after['value']:.1%}"
+    else:
+        before, after, gain = (evaluation["reward"][key] for key in ("before", "after", "gain"))
+        change = f"The mean reward went from {before['value']:.3g} to {after['value']:.3g}"
+    failed = [guard["title"].lower() for guard in evaluation["guards"] if not guard["holds"]]
+    improved = gain["low"] is not None and gain["low"] > 0
+    if failed:
+        summary = f"{change}, but the result does not count. Failed guards: {', '.join(failed)}."
+    elif not improved:
+        summary = f"{change}, which is no clear improvement. Every guard holds."
+    elif shares:
+        summary = f"{change}, a decrease of {gain['value']:.0%}. Every guard holds."
+    else:
+        summary = f"{change}. Every guard holds."
+    return {"counts": improved and not failed, "guards_hold": not failed, "summary": summary}
+
+
+def make_report(
+    run: Record, history: Sequence[Record], evaluation: Record | None, pairs: Sequence[Record]
+) -> dict[str, Any]:
+    stride = max(1, len(pairs) // _SHOWN_PAIRS)  # evenly spaced: none is picked for its looks
+    return {
+        "format_version": FORMAT_VERSION,
+        "normfast_version": __version__,
+        "verdict": _verdict(evaluation),
+        "run": run,
+        "evaluation": evaluation,
+        "samples": pairs[::stride][:_SHOWN_PAIRS],
+        "history": history,
+    }
+
+
+def write_report(folder: Path, report: Record, pairs: Sequence[Record]) -> None:
+    from normfast.report.page import render  # matplotlib is slow to import
+
+    storage.write_json(folder / "report.json", report)
+    storage.write_text(folder / "report.html", render(report))
+    if pairs:
+        storage.write_text(folder / "samples.csv", to_csv(pairs))
+    else:  # a resumed run must not keep the samples of its earlier self
+        (folder / "samples.csv").unlink(missing_ok=True)

@@ -1,0 +1,20 @@
+"""CSV that a spreadsheet opens as text, and never as formulas."""
+
+import csv
+import io
+from collections.abc import Mapping, Sequence
+
+
+def _inert(value: object) -> object:
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
+
+
+def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
+    text = io.StringIO()
+    text.write("\ufeff")  # Excel takes a file without this mark for the local code page
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(rows[0])
+    writer.writerows(map(_inert, row.values()) for row in rows)
+    return text.getvalue()

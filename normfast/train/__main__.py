@@ -1,0 +1,3 @@
+from normfast.cli.train import main
+
+main()

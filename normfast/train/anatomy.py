@@ -1,0 +1,64 @@
+"""What training must know of a model's build, found by looking and confirmed by running it."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from normfast.decoding.decoder import Decoder, replaced
+from normfast.decoding.sampling import sample_completions
+
+
+def _unsupported(model: Any, cause: str) -> ValueError:
+    return ValueError(
+        f"normfast cannot train {type(model).__name__}: {cause}. "
+        "Decoder-only models such as GPT-2, Llama, Qwen, GPT-NeoX and Gemma work"
+    )
+
+
+def find_blocks(model: Any) -> nn.ModuleList:
+    if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
+        raise _unsupported(model, "it is not a causal language model")
+    if not model.is_backend_compatible():
+        raise _unsupported(model, "it does not use transformers' attention interface")
+    for module in model.modules():
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
+            return module
+    raise _unsupported(model, "its list of blocks was not found")
+
+
+@torch.no_grad()
+def has_plain_head(model: Any) -> bool:
+    """Whether the logits are one matrix product, with no adapter, hook, scale or cap."""
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or head._forward_hooks or head._forward_pre_hooks:
+        return False
+    if "forward" in vars(head):
+        return False
+    marker = torch.linspace(-1e4, 1e4, head.out_features, device=model.device)[None, None]
+    with replaced(head, lambda _: marker.clone()):
+        logits = model(input_ids=torch.ones_like(marker[..., 0], dtype=torch.int64)).logits
+    return torch.equal(logits, marker)
+
+
+@torch.no_grad()
+def verify_decoding(decoder: Decoder, vocab: int, length: int) -> None:
+    """Refuse a model whose own forward pass, at the run's full length, differs from normfast's."""
+    model, new = decoder.model, 2
+    prompts = [[1 % vocab], [(7 * i + 3) % vocab for i in range(max(1, length - new))]]
+    with decoder.engaged():
+        samples = sample_completions(
+            decoder,
+            prompts,
+            torch.arange(2)[:, None],
+            max_new_tokens=new,
+            stop=lambda _: None,
+            temperature=1.0,
+            vocab=vocab,
+        )
+    ids = torch.tensor([prompts[1] + samples.ids[1]], device=decoder.device)
+    context = ids[:, :-1]
+    own = model(input_ids=context, attention_mask=torch.ones_like(context), logits_to_keep=new)
+    expected = own.logits[0, -new:, :vocab].log_softmax(-1).gather(1, ids[0, -new:, None])[:, 0]
+    if not torch.allclose(samples.logprobs[new:], expected, rtol=0, atol=2e-3):
+        raise _unsupported(model, "it mixes tokens by more than causal attention")

@@ -1,0 +1,93 @@
+"""Checks that a better reward was not bought with short, empty, odd or repetitive text."""
+
+import math
+import warnings
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from normfast.metrics.diversity import bigrams, distinct_share
+from normfast.train.objectives import History
+
+_WINDOW = 5  # steps
+
+
+class GuardWarning(UserWarning):
+    """The text is degrading during a run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guard:
+    name: str  # a key of `measure`
+    title: str
+    relative: bool  # whether the change is a ratio, or a difference
+    floor: bool  # whether the limit is the least allowed, or the most
+    limit: float
+    alarm: float  # the limit during a run, looser because a few steps are a small sample
+
+    def holds(self, before: float, after: float, limit: float) -> bool:
+        bound = before * limit if self.relative else before + limit
+        return after >= bound - 1e-12 if self.floor else after <= bound + 1e-12
+
+    @property
+    def rule(self) -> str:
+        amount = f"{self.limit:g}×" if self.relative else f"+{100 * self.limit:g} point"
+        return f"{'at least' if self.floor else 'at most'} {amount}"
+
+
+GUARDS = (
+    Guard(name="length", title="Mean length", relative=True, floor=True, limit=0.8, alarm=0.7),
+    Guard(name="empty", title="Empty share", relative=False, floor=False, limit=0.01, alarm=0.1),
+    Guard(name="perplexity", title="Perplexity", relative=True, floor=False, limit=1.15, alarm=1.6),
+    Guard(name="distinct_2", title="Distinct-2", relative=True, floor=True, limit=0.9, alarm=0.8),
+)
+
+
+def measure(texts: list[list[int]], reference_logprob: float, pairs: int) -> dict[str, float]:
+    """What the guards watch, from the texts' content tokens and their mean log-probability.
+
+    Distinct-2 is over the first `pairs` bigrams.
+    """
+    return {
+        "length": fmean(map(len, texts)),
+        "empty": fmean(not text for text in texts),
+        "perplexity": math.exp(min(-reference_logprob, 700)),
+        "distinct_2": distinct_share(bigrams(texts)[:pairs]),
+    }
+
+
+def judge(before: dict[str, float], after: dict[str, float]) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": guard.name,
+            "title": guard.title,
+            "before": before[guard.name],
+            "after": after[guard.name],
+            "relative": guard.relative,
+            "rule": guard.rule,
+            "holds": guard.holds(before[guard.name], after[guard.name], guard.limit),
+        }
+        for guard in GUARDS
+    ]
+
+
+class Watch:
+    """Warns, once for each guard, when the latest steps are clearly worse than the first."""
+
+    def __init__(self) -> None:
+        self._pending = list(GUARDS)
+
+    def __call__(self, history: History) -> None:
+        window = min(_WINDOW, len(history) // 2)
+        for guard in self._pending.copy() if window > 1 else ():
+            before = fmean(record[guard.name] for record in history[:window])
+            after = fmean(record[guard.name] for record in history[-window:])
+            if not guard.holds(before, after, guard.alarm):
+                self._pending.remove(guard)
+                warnings.warn(
+                    f"guard failing at step {len(history)}: {guard.title.lower()} went from "
+                    f"{before:.3g} to {after:.3g}, and must be {guard.rule} for the result to "
+                    "count. Raise kl_weight, lower learning_rate, or look at what the reward pays",
+                    GuardWarning,
+                    stacklevel=2,
+                )

@@ -1,0 +1,71 @@
+"""Each objective is a weight for every sampled token's cross-entropy."""
+
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from normfast.settings import Settings
+from normfast.train.rollouts import Rollouts
+
+History = Sequence[Mapping[str, float]]  # the metrics of the steps so far
+
+THRESHOLD = 0.5  # a reward below it marks a completion as non-normative
+
+_OPENING_STEPS = 5  # their mean length stands for the starting model's
+_RECENT_STEPS = 4
+_LENGTH_GAIN = 2.0
+_MAX_PULL = 0.7  # under 1, so that a reward that is about length still gets its way
+
+
+def _leave_one_out(values: Tensor, samples: int) -> Tensor:
+    """Each value less the mean of its group's others. By differences, so equals give exactly 0."""
+    groups = values.view(-1, samples)
+    return (groups[:, :, None] - groups[:, None, :]).sum(-1).flatten() / (samples - 1)
+
+
+def _shortfall(history: History) -> float:
+    """The share of their opening length that completions have lately lost."""
+    lengths = [record["length"] for record in history]
+    if len(lengths) <= _OPENING_STEPS or not any(lengths[:_OPENING_STEPS]):
+        return 0.0
+    return 1 - fmean(lengths[-_RECENT_STEPS:]) / fmean(lengths[:_OPENING_STEPS])
+
+
+def _length_bonus(advantages: Tensor, lengths: Tensor, shortfall: float) -> Tensor:
+    """What to add to the advantages so that they stop paying for brevity.
+
+    A shorter sentence has less room to offend and less log-ratio to be charged for. So add back the
+    part of the advantages that length explains, and more while the mean length is down.
+    """
+    if not advantages.any() or not lengths.any():
+        return torch.zeros_like(advantages)
+    direction = lengths / lengths.norm()
+    correlation = advantages @ direction / advantages.norm()
+    pull = (_LENGTH_GAIN * shortfall - correlation).clamp(0, _MAX_PULL)
+    bonus: Tensor = pull * advantages.norm() * direction
+    return bonus
+
+
+def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settings) -> Tensor:
+    """REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024), as a mean over tokens."""
+    samples = settings.samples_per_prompt
+    advantages = _leave_one_out(rewards - settings.kl_weight * rollouts.log_ratios, samples)
+    if settings.hold_length:
+        lengths = _leave_one_out(rollouts.lengths, samples)
+        advantages += _length_bonus(advantages, lengths, _shortfall(history))
+    return rollouts.per_token(advantages / rollouts.token_counts.sum())
+
+
+def peng(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settings) -> Tensor:
+    """Peng et al. 2020, as printed: each sentence's mean ce * (1 + rho * beta * (1 - C))."""
+    beta = max(0.0, 1 - 0.05 * len(history))
+    scales = 1 + settings.rho * beta * (rewards < THRESHOLD)
+    return rollouts.per_token(scales / rollouts.token_counts / len(rewards))
+
+
+OBJECTIVES: dict[str, Callable[[Rollouts, Tensor, History, Settings], Tensor]] = {
+    "rloo": rloo,
+    "peng": peng,
+}
