@@ -71,7 +71,7 @@ struct CrossEntropyArgs {
   Matrix grad;              // backward, unless its data is null; may be `logits` itself
 };
 
-// out = x @ weight.T + bias, in fp32, with every row contiguous.
+// out = x @ weight.T + bias, in fp32. Only x may have rows that are not contiguous.
 struct LinearArgs {
   Matrix x, weight;
   const float* bias;  // or null

@@ -1,4 +1,4 @@
-// x @ weight.T for a few rows of x, straight from the live weights.
+// x @ weight.T, straight from the live weights, and as fast for a few rows of x as for many.
 //
 // BLAS repacks the weights on every call, which a few rows cannot repay. Here only x is packed,
 // transposed so that its rows are the vector lanes. The weights stream from memory once, in order,
@@ -21,7 +21,7 @@ struct Block {
 };
 
 float* floats_at(const Matrix& m, int64_t row, int64_t col) {
-  return static_cast<float*>(m.data) + row * m.row_stride + col;
+  return static_cast<float*>(m.data) + row * m.row_stride + col * m.col_stride;
 }
 
 // Panel p of the block as [depth, kPanel], with zeros for the rows that x lacks.
@@ -29,10 +29,18 @@ void pack(const Matrix& x, const Block& block, int p, float* panel) {
   const int rows = int(std::min<int64_t>(kPanel, block.rows - p * kPanel));
   const float* from = floats_at(x, block.row + p * kPanel, block.k);
   if (rows < kPanel) std::fill_n(panel, block.depth * kPanel, 0.f);
+  if (x.row_stride == 1 && rows == kPanel) {  // transposed already
+    for (int64_t k = 0; k < block.depth; ++k) {
+      __builtin_prefetch(from + (k + kLine) * x.col_stride);
+      std::memcpy(panel + k * kPanel, from + k * x.col_stride, kPanel * sizeof(float));
+    }
+    return;
+  }
   for (int64_t k0 = 0; k0 < block.depth; k0 += kLine) {
     const int64_t k1 = std::min(block.depth, k0 + kLine);
     for (int r = 0; r < rows; ++r) {
-      for (int64_t k = k0; k < k1; ++k) panel[k * kPanel + r] = from[r * x.row_stride + k];
+      for (int64_t k = k0; k < k1; ++k)
+        panel[k * kPanel + r] = from[r * x.row_stride + k * x.col_stride];
     }
   }
 }

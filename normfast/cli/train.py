@@ -1,7 +1,7 @@
 """`normfast train` and `python -m normfast.train`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option, Typer
 
@@ -40,7 +40,7 @@ def train(
     progress: bool = True,
 ) -> None:
     """Teach a language model to write fewer norm-breaking sentences."""
-    arguments = dict(locals(), stop=None if stop.lower() == "none" else stop)
+    arguments: dict[str, Any] = dict(locals(), stop=None if stop.lower() == "none" else stop)
     if arguments.pop("good_label") is not None:
         arguments["reward"] = normfast.ClassifierReward(reward, good_label)
     result = normfast.train(**arguments)

@@ -3,20 +3,22 @@
 The kernels hold no references, so every tensor whose address is passed has a name here.
 """
 
+import importlib
+
 import torch
 from torch import Tensor
 
-from normfast import _cpu  # type: ignore[attr-defined]
 from normfast.ops.filters import Filters
 from normfast.ops.library import FLOATS
 from normfast.ops.reference import Reference
+
+_cpu = importlib.import_module("normfast._cpu")
 
 BUILDS = _cpu.supported()  # by instruction set, the widest last
 
 _DTYPES = {dtype: code for code, dtype in enumerate(FLOATS)}
 _NO_MATRIX = (0, 0, 0, 0, 0, 0)
 _HUGE = 16 << 20  # bytes; smaller blocks are recycled by malloc, and seldom fault
-_FEW_ROWS = 512  # beyond this, BLAS repays its packing of the weights
 
 
 def _matrix(tensor: Tensor) -> tuple[int, ...]:
@@ -46,9 +48,7 @@ class Cpu(Reference):
         return {
             "back end": self.name,
             "instruction set": f"{self.isa} (this CPU has {', '.join(BUILDS)})",
-            "threads": str(torch.get_num_threads())
-            if _cpu.threaded
-            else "1 (built without OpenMP)",
+            "threads": str(torch.get_num_threads()) if _cpu.threaded else "1 (no OpenMP)",
         }
 
     def sample(
@@ -153,15 +153,15 @@ class Cpu(Reference):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None
     ) -> Tensor:
         (rows, depth), cols = x.shape, weight.shape[0]
-        if not (
-            x.dtype == weight.dtype == (x if bias is None else bias).dtype == torch.float32
-            and weight.stride(1) == 1
-            and weight.shape[1] == depth > 0
-            and rows <= _FEW_ROWS
-        ):
+        single = x.dtype == weight.dtype == (x if bias is None else bias).dtype == torch.float32
+        if not single or not weight.shape[1] == depth > 0:
             return super().linear(x, weight, bias, out)
-        x, bias = x.contiguous(), _dense(bias)
         out = self.empty(x, rows, cols) if out is None else out
+        if weight.stride(1) != 1 and rows < cols:
+            # Only the weight must be dense, so trade places and copy the smaller matrix.
+            out.copy_(self.linear(weight, x.contiguous(), None).T)
+            return out if bias is None else out.add_(bias)
+        weight, bias = weight if weight.stride(1) == 1 else weight.contiguous(), _dense(bias)
         self._kernels.linear(
             _matrix(x), _matrix(weight), _address(bias), _matrix(out), torch.get_num_threads()
         )

@@ -9,13 +9,13 @@ from torch import Tensor
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # in the order of csrc's Dtype
 MAX_VOCAB = 2**30  # the kernels hold ids in 32 bits
 
-_LIBRARY = torch.library.Library("normfast", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("normfast", "DEF")
 
 
 def define(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """Register an op whose `kernel` serves every device, and return it."""
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"normfast::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.normfast, name).default
 

@@ -60,7 +60,7 @@ def _kernel(
         losses[rows] = kernels.cross_entropy_into_grad(logits, targets[rows], scales, temperature)
         grad = logits
         if needs[0]:
-            d_hidden[rows] = (grad @ head).float()
+            d_hidden[rows] = kernels.linear(grad, head.T, None).float()
         if needs[1] and head.dtype == torch.float32:
             d_head.addmm_(grad.T, x)
         elif needs[1]:

@@ -149,7 +149,8 @@ def sample(
         require_integers("step", step)
         if step.numel() != 1:
             raise ValueError(f"step must have one element, got shape {list(step.shape)}")
-        step, device_step = 0, step.to(logits.device, torch.int64).reshape(())
+        device_step = step.to(logits.device, torch.int64).reshape(())
+        step = 0
     elif not 0 <= (step if isinstance(step, int) else operator.index(step)) <= _INT64.max:
         raise ValueError(f"step must be between 0 and 2**63 - 1, got {step}")
     seeds = _row_seeds(logits, generator, seeds)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from normfast.layers import accelerated
 from normfast.rewards.store import load_classifier
 
 _GOOD_NAMES = {"acceptable", "normative", "moral", "positive", "nontoxic", "nottoxic", "safe"}
@@ -79,7 +80,8 @@ class ClassifierReward:
                 self._encode(prompt + text, cut="left") if len(alone) < self._context else alone
                 for prompt, text, alone in zip(prompts, completions, ids, strict=True)
             ]
-        return self._classify(ids)
+        with accelerated(self.model):
+            return self._classify(ids)
 
     def _encode(self, text: str, cut: str) -> list[int]:
         self.tokenizer.truncation_side = cut

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from normfast.decoding.decoder import Decoder, replaced
+from normfast.decoding.decoder import Decoder
 from normfast.decoding.sampling import sample_completions
+from normfast.layers import replaced
 
 
 def _unsupported(model: Any, cause: str) -> ValueError:
@@ -36,7 +37,7 @@ def has_plain_head(model: Any) -> bool:
     if "forward" in vars(head):
         return False
     marker = torch.linspace(-1e4, 1e4, head.out_features, device=model.device)[None, None]
-    with replaced(head, lambda _: marker.clone()):
+    with replaced({head: lambda _: marker.clone()}):
         logits = model(input_ids=torch.ones_like(marker[..., 0], dtype=torch.int64)).logits
     return torch.equal(logits, marker)
 

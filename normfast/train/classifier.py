@@ -14,6 +14,7 @@ from transformers import get_linear_schedule_with_warmup
 
 from normfast.arguments import require_integer, require_number
 from normfast.data.labelled import Example, read_examples
+from normfast.layers import accelerated
 from normfast.rewards.classifier import ClassifierReward, context_length
 from normfast.rewards.store import load_encoder, save_classifier
 
@@ -126,7 +127,8 @@ def train_classifier(
                 target_modules="all-linear",
             )
             model = get_peft_model(model, lora)
-        _fit(model, tokenizer, examples, limit, settings)
+        with accelerated(model):
+            _fit(model, tokenizer, examples, limit, settings)
     save_classifier(folder, model, tokenizer, settings)
 
     saved = ClassifierReward(folder)

@@ -10,12 +10,13 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from normfast.decoding.attention import Sequences
-from normfast.decoding.decoder import Decoder, replaced, weights_by_output
+from normfast.decoding.decoder import Decoder
 from normfast.decoding.sampling import Samples, sample_completions
 from normfast.decoding.stopping import Stop
+from normfast.layers import replaced, weights_by_output
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
 from normfast.settings import Settings
@@ -35,7 +36,7 @@ def borrow(model: Any, tokenizer: Any, settings: Settings) -> Iterator["Policy"]
     flags = [(p, p.requires_grad, p.grad) for p in model.parameters()]
     try:
         model.eval().requires_grad_(False).zero_grad()  # dropout would part policy from reference
-        with weights_by_output(model), torch.enable_grad():  # type: ignore[no-untyped-call]
+        with weights_by_output(model), torch.enable_grad():
             yield Policy(getattr(model, "get_base_model", lambda: model)(), tokenizer, settings)
     finally:
         for module, training in modes:
@@ -135,11 +136,12 @@ class Policy:
 
     def _loss(self, replay: Replay, weights: Tensor, reduction: str) -> Tensor:
         head, vocab, temperature = self._head, self._vocab, self._settings.temperature
-        with self._decoder.engaged(), ExitStack() as skipped:
-            for block in self._frozen_blocks:
-                skipped.enter_context(replaced(block, lambda *_, **__: replay.hidden))
-            if head is not None:
-                skipped.enter_context(replaced(head, lambda states: states))
+        skipped: dict[nn.Module, Any] = dict.fromkeys(
+            self._frozen_blocks, lambda *_, **__: replay.hidden
+        )
+        if head is not None:
+            skipped[head] = lambda states: states
+        with self._decoder.engaged(), replaced(skipped):
             out = self._decoder(replay.tokens, replay.layout, replay.sources)
         if head is None:  # not in place: a cap on the logits needs them for its own gradient
             return scaled_cross_entropy(

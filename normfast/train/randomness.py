@@ -10,8 +10,8 @@ _ORDER, _ROLLOUTS, _EVALUATION = range(3)
 
 def _integers(seed: int, purpose: int, index: int, count: int) -> Tensor:
     key = torch.tensor([seed % 2**63])
-    high, low = race_words(key, torch.tensor(index), purpose, 2 * count).view(count, 2).T
-    return high << 31 ^ low
+    words = race_words(key, torch.tensor(index), purpose, 2 * count)
+    return words[0, ::2] << 31 ^ words[0, 1::2]
 
 
 def prompt_indices(seed: int, step: int, per_step: int, total: int) -> list[int]:

@@ -58,7 +58,7 @@ class Trainer:
         weights = OBJECTIVES[settings.objective](rollouts, rewards, self.history, settings)
         self.optimizer.zero_grad()
         if weights.any():
-            self.policy.weighted_loss(rollouts, weights).backward()  # type: ignore[no-untyped-call]
+            self.policy.weighted_loss(rollouts, weights).backward()
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters.values(), 1.0)
         if not norm.isfinite():
             raise ValueError(f"the gradient of step {step + 1} is not finite: are rewards huge?")

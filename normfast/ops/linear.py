@@ -1,0 +1,38 @@
+"""`torch.nn.functional.linear` on the back end's matrix product, forward and backward."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional
+
+from normfast.ops import backend
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return backend.select(x.device).linear(x, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        product = backend.select(grad.device).linear
+        return (
+            product(grad, weight.T, None) if for_x else None,
+            product(grad.T, x.T, None) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[..., K] x and [N, K] weight, with any strides, to [..., N]."""
+    if not x.is_cpu or torch.is_autocast_enabled("cpu"):
+        return functional.linear(x, weight, bias)
+    product = _Linear.apply if torch.is_grad_enabled() else backend.select(x.device).linear
+    out: Tensor = product(x.reshape(-1, x.shape[-1]), weight, bias)
+    return out.view(*x.shape[:-1], weight.shape[0])
