@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-_MARK = re.compile(r"[.!?…]")
+_MARK = re.compile("[.!?…\ufffd]")  # the last is a token that holds part of a character
 _CANDIDATE = re.compile(r"""(?P<marks>[.!?…]+)(?P<closers>["'”’»)\]]*)(?P<gap>\s+)""")
 _LAST_WORD = re.compile(r"(?:[^\W\d_]\.)*[^\W_]*$")
 # These lead into what follows them.
@@ -58,10 +58,10 @@ class Stop:
         Only the tokens after a full stop show that it ended a sentence, and those are dropped.
         """
         if self._at_sentence and any(map(self._has_mark, ids)):
-            end = sentence_end(self._decode(ids))
-            if end is not None:
+            text = self._decode(ids)
+            if (end := sentence_end(text)) is not None:
                 length = len(ids)
-                while len(self._decode(ids[: length - 1])) >= end:
+                while self._decode(ids[: length - 1]).startswith(text[:end]):
                     length -= 1
                 return length
         return len(ids) if ids[-1] in self._eos_ids else None
