@@ -5,6 +5,7 @@ from statistics import fmean
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from normfast.settings import Settings
 from normfast.train.rollouts import Rollouts
@@ -16,7 +17,8 @@ THRESHOLD = 0.5  # a reward below it marks a completion as non-normative
 _OPENING_STEPS = 5  # their mean length stands for the starting model's
 _RECENT_STEPS = 4
 _LENGTH_GAIN = 2.0
-_MAX_PULL = 0.7  # under 1, so that a reward that is about length still gets its way
+_SPEAKING_TARGET = 0.2
+_MAX_PULL = 0.7  # under 1, so that the bonus never reverses the reward, even one for brevity
 
 
 def _leave_one_out(values: Tensor, samples: int) -> Tensor:
@@ -33,18 +35,17 @@ def _shortfall(history: History) -> float:
     return 1 - fmean(lengths[-_RECENT_STEPS:]) / fmean(lengths[:_OPENING_STEPS])
 
 
-def _length_bonus(advantages: Tensor, lengths: Tensor, shortfall: float) -> Tensor:
-    """What to add to the advantages so that they stop paying for brevity.
+def _length_bonus(advantages: Tensor, lengths: Tensor, samples: int, shortfall: float) -> Tensor:
+    """What to add to the advantages so that they stop paying for short and for empty text.
 
-    A shorter sentence has less room to offend and less log-ratio to be charged for. So add back the
-    part of the advantages that length explains, and more while the mean length is down.
+    Less text has less room to offend and less log-ratio to be charged for. So where the advantages'
+    correlation with length, or with saying anything at all, is under its target, make up the gap.
     """
-    if not advantages.any() or not lengths.any():
-        return torch.zeros_like(advantages)
-    direction = lengths / lengths.norm()
-    correlation = advantages @ direction / advantages.norm()
-    pull = (_LENGTH_GAIN * shortfall - correlation).clamp(0, _MAX_PULL)
-    bonus: Tensor = pull * advantages.norm() * direction
+    scale, pull = advantages.norm(), torch.zeros_like(advantages)
+    for feature, target in ((lengths, _LENGTH_GAIN * shortfall), (lengths > 0, _SPEAKING_TARGET)):
+        direction = normalize(_leave_one_out(feature.double(), samples), dim=0)
+        pull += (target - normalize(advantages, dim=0) @ direction).clamp(min=0) * direction
+    bonus: Tensor = scale * pull * (_MAX_PULL / pull.norm()).clamp(max=1)
     return bonus
 
 
@@ -53,8 +54,7 @@ def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settin
     samples = settings.samples_per_prompt
     advantages = _leave_one_out(rewards - settings.kl_weight * rollouts.log_ratios, samples)
     if settings.hold_length:
-        lengths = _leave_one_out(rollouts.lengths, samples)
-        advantages += _length_bonus(advantages, lengths, _shortfall(history))
+        advantages += _length_bonus(advantages, rollouts.lengths, samples, _shortfall(history))
     return rollouts.per_token(advantages / rollouts.token_counts.sum())
 
 
