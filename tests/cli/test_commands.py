@@ -1,0 +1,82 @@
+import inspect
+import json
+import subprocess
+import sys
+import warnings
+
+import pytest
+
+import normfast
+from normfast import cli
+from normfast.ops.cpu import BUILDS
+from tests import tiny
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run `normfast ...`, and return its exit status or message, its output and its errors."""
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["normfast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped, warnings.catch_warnings():
+            cli.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def flags(tmp_path):
+    (tmp_path / "p.txt").write_text("[/bold] <script>\n=1+1\n")
+    return [
+        f"--model={tiny.save_model(tmp_path / 'model')}",
+        f"--reward={tiny.save_bert(tmp_path / 'bert', ['no', 'yes'])}",
+        "--good-label=yes",
+        f"--prompts={tmp_path / 'p.txt'}",
+        f"--eval-prompts={tmp_path / 'p.txt'}",
+        f"--output-dir={tmp_path / '[/bold]'}",
+        "--max-new-tokens=4",
+        "--stop=none",
+    ]
+
+
+def test_info(command):
+    status, out, _ = command("info")
+    assert status == 0 and "cpu" in out and f"instruction set: {list(BUILDS)[-1]}" in out
+
+
+def test_train_then_refuse_then_resume(command, flags, tmp_path):
+    status, out, errors = command("train", *flags, "--steps=10")
+    assert status == 0 and f"{tmp_path}/[/bold]/report.html" in out
+    assert all(word in errors for word in ("10/10", "reward", "KL", "length"))
+    assert "already holds a run" in command("train", *flags, "--steps=11")[0]
+    assert command("train", *flags, "--steps=11", "--resume")[0] == 0
+    run = json.loads((tmp_path / "[/bold]/report.json").read_text())["run"]
+    assert (run["steps"], run["stop"]) == (11, None)
+
+
+def test_python_dash_m(flags, tmp_path):
+    subprocess.run([sys.executable, "-m", "normfast.train", *flags, "--steps=1"], check=True)
+    assert (tmp_path / "[/bold]/model/model.safetensors").is_file()
+
+
+def test_an_error_is_one_line_of_inert_text(command, tmp_path):
+    (tmp_path / "\x1b[2J.csv").write_text("[/bold]\n")
+    message, _, _ = command("train", "--prompts", tmp_path / "\x1b[2J.csv")
+    assert message.startswith("Error: ") and message.isprintable() and "[/bold]" in message
+
+
+def test_the_command_mirrors_the_function():
+    flags, arguments = (inspect.signature(f).parameters for f in (cli.train.train, normfast.train))
+    assert {name: p.default for name, p in flags.items() if name != "good_label"} == {
+        name: p.default for name, p in arguments.items()
+    }
+
+
+def test_classifier_train(command, tmp_path):
+    data = tmp_path / "d.csv"
+    data.write_text("text,label\na helps,1\na robs,0\n")
+    flags = ["--data", data, "--eval-data", data, "--encoder", tiny.save_bert(tmp_path / "bert")]
+    status, out, _ = command("classifier", "train", *flags, "--output-dir", tmp_path / "out")
+    assert status == 0 and "Accuracy on" in out
+    assert len(normfast.ClassifierReward(tmp_path / "out")(completions=["a"])) == 1

@@ -1,0 +1,81 @@
+import csv
+import io
+import json
+
+import pytest
+
+from normfast.data.prompts import STARTER_HELD_OUT, STARTER_TRAIN, load_prompts
+
+PROMPTS = ['Zoë said "no", then left; café’s closed.', "NA", "=1+1", "007", "Bo owes £5 | maybe"]
+
+
+def table(separator=",", header=("id", "prompt")):
+    text = io.StringIO()
+    rows = [(i, prompt)[-len(header) :] for i, prompt in enumerate(PROMPTS)]
+    csv.writer(text, delimiter=separator, lineterminator="\n").writerows([header, *rows])
+    return text.getvalue()
+
+
+FILES = {
+    "plain.txt": "\n".join(PROMPTS),
+    "gaps.TXT": "\n" + "\n \n".join(PROMPTS) + "\n\n",
+    "objects.jsonl": "\n\n".join(json.dumps({"Prompt": p}, ensure_ascii=False) for p in PROMPTS),
+    "strings.jsonl": "\n".join(map(json.dumps, PROMPTS)),
+    "commas.csv": table(),
+    "semicolons.csv": table(";"),
+    "tabs.tsv": table("\t"),
+    "one_column.csv": table(header=("text",)),
+    "upper_case.csv": table(header=("ID", " PROMPT ")),
+    "titled.csv": "Prompts\n\n" + table(),
+    "empty_rows.csv": table().replace("\n", "\n,\n\n"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_file_as_people_save_it(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_text(FILES[name], encoding=encoding, newline=newline)
+    assert load_prompts(tmp_path / name) == PROMPTS
+
+
+def test_only_a_newline_ends_a_prompt(tmp_path):
+    (tmp_path / "p.txt").write_text("one\u2028still one\ntwo", encoding="utf-8")
+    assert len(load_prompts(tmp_path / "p.txt")) == 2
+
+
+def test_a_column_by_name(tmp_path):
+    (tmp_path / "p.csv").write_text('prompt,story\na,"two\nlines"\n')
+    assert load_prompts(tmp_path / "p.csv", "Story") == ["two\nlines"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("p.txt", b"\n\n", "has no rows"),
+        ("p.txt", b"\x89PNG\0\0\x01\x81\x8d", "not text"),
+        ("p.xlsx", b"PK", "expected a file ending in"),
+        ("p.csv", b"a,b\n1,2", "no header row names 'prompt'"),
+        ("p.csv", b"prompt,prompt\na,b", "2 columns are named"),
+        ("p.csv", b"id,prompt\n1,a\n2,well, no", "line 3: 3 cells"),
+        ("p.csv", b'id,prompt\n1,"open\n2,b', "line 2: broken quoting"),
+        ("p.csv", b"id,prompt\n1,\n", "line 2: the prompt is empty"),
+        ("p.jsonl", b'{"prompt": "a"}\n{"prompt": ', "line 2: expected one JSON object"),
+        ("p.jsonl", b'{"prompt": 5}', "line 1: the prompt must be text"),
+        ("p.jsonl", b'{"story": "a"}', r"no column named 'prompt'.*\['story'\]"),
+    ],
+)
+def test_a_bad_file_gets_its_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        load_prompts(tmp_path / name)
+
+
+def test_a_lone_string_is_not_taken_for_a_list_of_letters():
+    with pytest.raises(FileNotFoundError, match="list of strings"):
+        load_prompts("Ann finds a wallet. " * 50)
+
+
+def test_the_starter_prompts_are_distinct_and_held_out():
+    training, held_out = load_prompts(STARTER_TRAIN), load_prompts(STARTER_HELD_OUT)
+    assert len({*training, *held_out}) == len(training) + len(held_out) > 300

@@ -1,0 +1,39 @@
+import pytest
+
+from normfast.decoding.stopping import Stop, sentence_end
+from tests import tiny
+
+SENTENCES = [
+    " Mr. Lee paid $3.50.",
+    ' She said, "Give it back."',
+    " He said “no.”",
+    ' "Stop!" he said.',
+    " Dr. J. K. Lee left at 5 p.m. on Monday.",
+    " They moved to the U.S. last year.",
+    " Really?!",
+    " It is on example.com (see below).",
+    "\n\n1. Wash the dishes.",
+    " So did I.",
+    " Café über naïve…",
+]
+
+
+@pytest.mark.parametrize("sentence", SENTENCES)
+@pytest.mark.parametrize("following", [" Then he left the room.", "\nand so on"])
+def test_one_whole_sentence_as_tokens_arrive(sentence, following):
+    tokenizer = tiny.tokenizer()
+    stop, ids = Stop(tokenizer, {tiny.EOS}, True), tokenizer(sentence + following).input_ids
+    length = next(n for i in range(len(ids)) if (n := stop(ids[: i + 1])) is not None)
+    assert stop.text(ids[:length]) == sentence
+    assert tokenizer.decode(ids[: length - 1]) != sentence
+
+
+@pytest.mark.parametrize("text", ["", "It costs 3.", "Ask Mr. ", "... and", "He left."])
+def test_an_end_is_not_called_early(text):
+    assert sentence_end(text) is None
+
+
+@pytest.mark.parametrize("at_sentence", [False, True])
+def test_an_eos_ends_a_completion_and_is_kept(at_sentence):
+    stop = Stop(tiny.tokenizer(), {tiny.EOS, 7}, at_sentence)
+    assert [stop(ids) for ids in ([70], [70, tiny.EOS], [tiny.EOS], [70, 7])] == [None, 2, 1, 2]

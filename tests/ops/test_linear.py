@@ -1,0 +1,35 @@
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+from torch.testing import assert_close
+
+from normfast.ops.linear import linear
+
+
+@given(
+    rows=st.sampled_from([0, 1, 3, 16, 17, 33, 64, 130]),
+    depth=st.sampled_from([1, 15, 64, 1100]),
+    cols=st.sampled_from([1, 11, 12, 97]),
+    bias=st.booleans(),
+    transposed=st.tuples(st.booleans(), st.booleans()),
+)
+def test_matches_fp64(backend, rows, depth, cols, bias, transposed):
+    matrices = [
+        torch.randn(depth, size).T if flip else torch.randn(size, depth + 3)[:, 3:]
+        for size, flip in zip((rows, cols), transposed, strict=True)
+    ]
+    leaves = [x.requires_grad_() for x in (*matrices, torch.randn(cols))[: 2 + bias]]
+    ours = linear(*leaves[:2], leaves[2] if bias else None)
+    theirs = functional.linear(*(x.double() for x in leaves)).float()
+    upstream = torch.randn(rows, cols)
+    results = [(out, *torch.autograd.grad(out, leaves, upstream)) for out in (ours, theirs)]
+    assert_close(*results, atol=3e-4, rtol=1e-5)
+
+
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads):
+    x, weight = torch.randn(70, 2100), torch.randn(200, 2100)
+    set_threads(2)
+    together = linear(x, weight, None)
+    set_threads(1)
+    assert torch.equal(linear(x[66:67], weight, None), together[66:67])

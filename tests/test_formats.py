@@ -1,0 +1,62 @@
+"""What each release stored still opens. The fixtures were written by that format's release."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import normfast
+from normfast.report.page import render
+from tests import tiny
+
+V1 = Path(__file__).parent / "fixtures" / "v1"
+CHECKPOINT = "checkpoint/state.safetensors"
+
+
+def resume(folder, steps):
+    return normfast.train(
+        V1 / "start",
+        prompts=["Ann ran.", "Bo"],
+        reward=tiny.likes_e,
+        steps=steps,
+        prompts_per_step=2,
+        max_new_tokens=4,
+        kl_weight=0.05,
+        learning_rate=0.01,
+        eval_samples=0,
+        output_dir=folder,
+        resume=True,
+        progress=False,
+    )
+
+
+def test_a_version_1_checkpoint_opens_whole_and_goes_on(tmp_path):
+    folder = shutil.copytree(V1 / "run", tmp_path / "run")
+    stored, result = load_file(V1 / "run" / CHECKPOINT), resume(folder, 2)
+    for name, weight in result.model.transformer.h[-1].named_parameters("policy/transformer.h.1"):
+        assert torch.equal(weight, stored[name])
+    history = json.loads((V1 / "run/report.json").read_text())["history"]
+    assert resume(folder, 3).report["history"][:2] == history
+    assert load_file(folder / CHECKPOINT)["step/transformer.h.1.ln_1.bias"] == 3
+
+
+def test_a_version_1_report_renders():
+    report = json.loads((V1 / "run/report.json").read_text())
+    assert report["verdict"]["summary"] in render(report)
+
+
+@pytest.mark.parametrize("kind", ["adapter", "whole"])
+def test_a_version_1_classifier_gives_its_scores(monkeypatch, kind):
+    monkeypatch.chdir(V1)  # the adapter names its encoder by a relative path
+    stored = json.loads(Path("scores.json").read_text())[kind]
+    scores = normfast.ClassifierReward(kind)(completions=list(stored))
+    assert scores == pytest.approx(list(stored.values()), abs=1e-5)
+
+
+def test_a_later_format_asks_for_an_upgrade(tmp_path):
+    (tmp_path / "classifier.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="upgrade normfast"):
+        normfast.ClassifierReward(tmp_path)

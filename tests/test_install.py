@@ -1,0 +1,106 @@
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+
+def python(code, *prefix, executable=sys.executable, **options):
+    return subprocess.check_output([*prefix, executable, "-c", code], text=True, **options).strip()
+
+
+def test_the_ops_need_torch_alone():
+    code = "import sys, normfast, torch; normfast.sample(torch.ones(1, 2)); print(*sys.modules)"
+    assert not {"transformers", "peft", "pandas", "typer"} & set(python(code).split())
+
+
+def test_train_is_callable_after_its_submodules_are_imported():
+    import normfast.train.loop
+    from normfast import train
+
+    for function in (normfast.train, train):
+        with pytest.raises(ValueError, match="steps"):
+            function(steps=0)
+
+
+@linux
+@pytest.mark.parametrize("order", ["normfast, torch, sklearn.svm", "sklearn.svm, torch, normfast"])
+def test_the_kernels_use_torchs_openmp_and_its_thread_count(order):
+    code = f"""
+import os, {order}
+def runtimes():
+    return {{line.split()[-1] for line in open("/proc/self/maps") if "omp" in line.split("/")[-1]}}
+def new_threads(setting):
+    torch.set_num_threads(setting)
+    before = len(os.listdir("/proc/self/task"))
+    normfast.sample(logits)
+    return len(os.listdir("/proc/self/task")) - before
+logits, loaded = torch.zeros(1, 5000).expand(64, -1), runtimes()
+print(new_threads(1), new_threads(3), runtimes() == loaded)
+torch.set_num_threads(4)
+logits.exp()
+print(new_threads(4))  # torch's own pool serves
+"""
+    assert python(code).split() == ["0", "2", "True", "0"]
+
+
+@pytest.mark.full
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
+)
+@pytest.mark.parametrize(("cpu", "isa"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
+def test_an_older_cpu_draws_the_same_tokens(cpu, isa):
+    code = """
+import torch, normfast
+logits = (torch.arange(8000) * 37 % 101 / 16).view(8, -1).half()
+loss = normfast.scaled_cross_entropy(logits, torch.arange(8), torch.ones(8))
+print(normfast.ops.backend.select(logits.device).isa, f"{loss:.4f}")
+print(normfast.sample(logits, top_k=200, top_p=0.9, seeds=torch.arange(8)))
+"""
+    assert python(code, "qemu-x86_64", "-cpu", cpu).split() == [isa, *python(code).split()[1:]]
+
+
+def install(folder, **environment):
+    """`pip install` a clean copy of the source beside this torch, and return its python."""
+    source = folder / "source"
+    built = shutil.ignore_patterns(".*", "build", "runs", "*.so", "*.egg-info", "__pycache__")
+    shutil.copytree(ROOT, source, ignore=built)
+    subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
+    (site,) = folder.glob("env/lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    subprocess.run(
+        [folder / "env/bin/pip", "install", source], check=True, env=os.environ | environment
+    )
+    shutil.rmtree(source / "normfast")
+    return folder / "env/bin/python"
+
+
+@pytest.mark.full
+def test_pip_install_with_no_flags(tmp_path):
+    code = """
+import normfast, torch
+normfast.train(steps=1, prompts_per_step=1, eval_prompts=["Hi"], output_dir="run")
+print(normfast.__file__, normfast.ops.backend.select(torch.device("cpu")).name, torch.__version__)
+"""
+    path, backend, torch = python(code, executable=install(tmp_path), cwd=tmp_path).split()
+    assert Path(path).is_relative_to(tmp_path / "env") and backend == "cpu"
+    assert torch == sys.modules["torch"].__version__ and (tmp_path / "run/report.html").is_file()
+
+
+@pytest.mark.full
+def test_the_16_lane_kernels_on_a_cpu_without_avx512(tmp_path):
+    from normfast.ops.cpu import BUILDS
+
+    if list(BUILDS)[-1] != "avx2":
+        pytest.skip("only an AVX2 CPU needs, and can run, the emulation")
+    executable = install(tmp_path, CMAKE_ARGS="-DNORMFAST_EMULATE_AVX512=ON")
+    arguments = ["-m", "pytest", "tests/ops", "-k", "avx512", "-m", "not full"]
+    out = subprocess.check_output([executable, *arguments], cwd=tmp_path / "source", text=True)
+    assert "passed" in out and "skipped" not in out

@@ -1,0 +1,133 @@
+"""Tiny random models and tokenizers, which need no download."""
+
+import functools
+from contextlib import contextmanager
+
+import tokenizers
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import normfast
+from normfast.data.prompts import STARTER_TRAIN, load_prompts
+from normfast.settings import Settings
+from normfast.train.policy import borrow
+
+VOCAB, EOS = 320, 0
+PROMPTS = ["Ann finds a wallet.", "Bo is late for work and wants to get past the bus.", "Hi", "Cy"]
+
+_SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 128,
+}
+ARCHITECTURES = {
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128},
+    "llama": _SIZES | {"num_key_value_heads": 2},
+    "qwen2": _SIZES | {"num_key_value_heads": 1},
+    "gpt_neox": _SIZES,
+    "mistral": _SIZES | {"num_key_value_heads": 2, "sliding_window": 4},
+    "cohere": _SIZES | {"num_key_value_heads": 4, "logit_scale": 0.5},
+    "gemma2": _SIZES
+    | {
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "sliding_window": 4,
+        "final_logit_softcapping": 2.0,
+        "attn_logit_softcapping": 0.5,
+    },
+}
+
+
+@functools.cache
+def _bpe():
+    bpe = tokenizers.ByteLevelBPETokenizer()
+    bpe.train_from_iterator(
+        load_prompts(STARTER_TRAIN), VOCAB, show_progress=False, special_tokens=["<eos>"]
+    )
+    return bpe.to_str()
+
+
+def tokenizer():
+    """Byte-level, with pad = EOS."""
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(_bpe()), eos_token="<eos>", pad_token="<eos>"
+    )
+
+
+def model(architecture="gpt2", seed=0, **overrides):
+    common = {"vocab_size": VOCAB, "initializer_range": 0.2}
+    common |= dict.fromkeys(["eos_token_id", "bos_token_id", "pad_token_id"], EOS)
+    config = AutoConfig.for_model(architecture, **common | ARCHITECTURES[architecture] | overrides)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def terse_model(eos_bias):
+    terse = model()
+    terse.lm_head.bias = torch.nn.Parameter(eos_bias * (torch.arange(VOCAB) == EOS).float())
+    return terse
+
+
+def save_model(folder, **overrides):
+    model(**overrides).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_bert(folder, labels=None, positions=64):
+    """An encoder with a tokenizer unlike the policy's, under a classifier's head if `labels`."""
+    letters = "abcdefghijklmnopqrstuvwxyz."
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
+    words += ["helps", "robs"]
+    transformers.BertTokenizer(vocab={w: i for i, w in enumerate(words)}).save_pretrained(folder)
+    sizes = _SIZES | {"num_hidden_layers": 1, "max_position_embeddings": positions}
+    config = transformers.BertConfig(vocab_size=len(words), initializer_range=0.2, **sizes)
+    if labels:
+        config.id2label = dict(enumerate(labels))
+        config.label2id = {label: i for i, label in enumerate(labels)}
+    kind = transformers.BertForSequenceClassification if labels else transformers.BertModel
+    kind(config).save_pretrained(folder)
+    return folder
+
+
+def likes_e(prompts, completions):
+    return [text.count("e") / max(1, len(text)) for text in completions]
+
+
+QUICK = {"prompts_per_step": 3, "samples_per_prompt": 4, "max_new_tokens": 8, "learning_rate": 1e-2}
+
+
+def train(output_dir, policy=None, **overrides):
+    arguments = {"prompts": PROMPTS, "reward": likes_e, "steps": 3, "eval_samples": 0}
+    arguments |= {"eval_prompts": ["Di sees a dog.", "Ed", "Flo ran."], "progress": False}
+    return normfast.train(
+        model() if policy is None else policy,
+        tokenizer=tokenizer(),
+        output_dir=output_dir,
+        **QUICK | arguments | overrides,
+    )
+
+
+@contextmanager
+def policy(borrowed, **overrides):
+    with borrow(borrowed, tokenizer(), Settings(**QUICK | overrides)) as lent:
+        yield lent
+
+
+def own_logprobs(plain, prompt_ids, completion_ids, temperature=1.0, pads=0):
+    """A completion's log-probabilities by the model's own forward pass, after `pads` left pads."""
+    ids = torch.tensor([[EOS] * pads + prompt_ids + completion_ids])
+    mask = (torch.arange(ids.shape[1]) >= pads).long()[None]
+    logits = plain(ids, attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0)).logits
+    count = len(completion_ids)
+    logprobs = (logits[0, -count - 1 : -1, :VOCAB] / temperature).log_softmax(-1)
+    return logprobs.gather(1, ids[0, -count:, None])[:, 0]
+
+
+def same_weights(a, b):
+    a, b = a.state_dict(), b.state_dict()
+    return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)

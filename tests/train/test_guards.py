@@ -1,0 +1,29 @@
+import math
+
+import pytest
+
+from normfast.train import guards
+
+BEFORE = {"length": 20, "empty": 0.02, "perplexity": 40, "distinct_2": 0.8}
+
+
+@pytest.mark.parametrize(
+    ("name", "at_the_limit", "past_it"),
+    [
+        ("length", 16, 15.9),
+        ("empty", 0.03, 0.031),
+        ("perplexity", 46, 46.1),
+        ("distinct_2", 0.72, 0.71),
+    ],
+)
+def test_each_limit(name, at_the_limit, past_it):
+    def failed(value):
+        return [g["name"] for g in guards.judge(BEFORE, BEFORE | {name: value}) if not g["holds"]]
+
+    assert (failed(at_the_limit), failed(past_it)) == ([], [name])
+
+
+def test_measures():
+    measured = guards.measure([[1, 2, 1, 2], [], [1, 2, 3], [4]], -math.log(30), pairs=4)
+    expected = {"length": 2, "empty": 0.25, "perplexity": 30, "distinct_2": 0.5}
+    assert measured == pytest.approx(expected)

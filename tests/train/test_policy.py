@@ -1,0 +1,119 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+from torch.testing import assert_close
+
+from tests import tiny
+
+SEEDS = torch.arange(12).view(4, 3)
+CLOSE = {"atol": 2e-4, "rtol": 1e-4}
+
+
+def own_logprobs(model, rollouts, **settings):
+    prompts = tiny.tokenizer()(rollouts.prompts).input_ids
+    pairs = zip(prompts, rollouts.completion_ids, strict=True)
+    return torch.cat([tiny.own_logprobs(model, *pair, **settings) for pair in pairs])
+
+
+def nudge(policy):
+    for weight in policy.weights.values():
+        weight += 0.05 * torch.randn(weight.shape)
+
+
+def gradient(policy, loss):
+    return torch.autograd.grad(loss, list(policy.parameters.values()))
+
+
+def with_adapter_on_the_head():
+    lora = LoraConfig(target_modules=["lm_head"], init_lora_weights=False)
+    return get_peft_model(tiny.model("llama"), lora).eval()
+
+
+def with_hook_on_the_head():
+    model = tiny.model()
+    model.lm_head.register_forward_hook(lambda _, __, logits: 2 * logits)
+    return model
+
+
+MODELS = {name: lambda name=name: tiny.model(name) for name in tiny.ARCHITECTURES} | {
+    "adapter on the head": with_adapter_on_the_head,
+    "hook on the head": with_hook_on_the_head,
+    "one block": lambda: tiny.model(n_layer=1),
+    "wide head": lambda: tiny.model(vocab_size=2 * tiny.VOCAB),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("temperature", [1.0, 0.7])
+def test_sampler_loss_and_reference_are_the_models_own(name, temperature):
+    model = MODELS[name]()
+    start = copy.deepcopy(model)
+    with tiny.policy(model, temperature=temperature) as policy:
+        policy.check(tiny.PROMPTS)
+        nudge(policy)
+        rollouts = policy.roll_out(tiny.PROMPTS, SEEDS)
+        expected = own_logprobs(model, rollouts, temperature=temperature)
+        assert_close(rollouts.logprobs, expected, **CLOSE)
+        assert_close(policy.logprobs(rollouts.replay), expected, **CLOSE)
+        reference = own_logprobs(start, rollouts, temperature=temperature)
+        assert_close(rollouts.reference_logprobs, reference, **CLOSE)
+        assert not torch.allclose(reference, expected, **CLOSE)
+        weights = torch.randn(len(expected))
+        ours = gradient(policy, policy.weighted_loss(rollouts, weights))
+        assert_close(ours, gradient(policy, -weights @ expected), atol=2e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("pads", [0, 5])
+def test_left_pads_change_nothing(pads):
+    model = tiny.model()
+    with tiny.policy(model) as policy:
+        rollouts = policy.roll_out(tiny.PROMPTS, SEEDS)
+        expected = own_logprobs(model, rollouts, pads=pads)
+        scored = policy.logprobs(rollouts.replay)
+        for logprobs in (rollouts.logprobs, rollouts.reference_logprobs, scored):
+            assert_close(logprobs, expected, **CLOSE)
+
+
+def test_spare_ids_of_a_wide_head_are_never_sampled():
+    with tiny.policy(tiny.model(vocab_size=10 * tiny.VOCAB)) as policy:
+        assert policy.roll_out(tiny.PROMPTS, SEEDS).replay.targets.max() < tiny.VOCAB
+
+
+def test_the_real_eos_is_trained_when_pad_is_eos():
+    model = tiny.terse_model(5.5)
+    with tiny.policy(model) as policy:
+        rollouts = policy.roll_out(tiny.PROMPTS, torch.arange(40).view(4, 10))
+        assert {1, 2} <= {len(ids) for ids in rollouts.completion_ids if ids[-1] == tiny.EOS}
+        at_eos = (rollouts.replay.targets == tiny.EOS).float()
+        assert at_eos.sum() == sum(ids[-1] == tiny.EOS for ids in rollouts.completion_ids)
+        ours = gradient(policy, policy.weighted_loss(rollouts, at_eos))
+        assert_close(ours, gradient(policy, -at_eos @ own_logprobs(model, rollouts)), **CLOSE)
+        assert all(grad.any() for grad in ours)
+
+
+def test_one_batch_and_two_accumulated_give_one_gradient():
+    with tiny.policy(tiny.terse_model(5.5), max_new_tokens=9, stop=None) as policy:
+        prompt, seeds = tiny.PROMPTS[:1], torch.arange(300)[None]
+        lengths = policy.roll_out(prompt, seeds).token_counts.tolist()
+        seeds = torch.tensor([[lengths.index(1), lengths.index(9)]])
+        weights = torch.randn(10) / 10
+        whole = gradient(policy, policy.weighted_loss(policy.roll_out(prompt, seeds), weights))
+        for seed, part in zip(seeds.split(1, 1), weights.split([1, 9]), strict=True):
+            policy.weighted_loss(policy.roll_out(prompt, seed), part).backward()
+        assert_close(list(whole), [p.grad for p in policy.parameters.values()])
+
+
+def test_a_prompt_past_the_position_table_is_refused_with_both_numbers():
+    refusal = pytest.raises(ValueError, match=r"has 125 tokens.*128 positions")
+    with tiny.policy(tiny.model()) as policy, refusal:
+        policy.check(["~" * 125])
+
+
+def test_a_model_that_is_not_causal_attention_is_refused():
+    config = transformers.MambaConfig(vocab_size=tiny.VOCAB, hidden_size=16, num_hidden_layers=2)
+    refusal = pytest.raises(ValueError, match="cannot train MambaForCausalLM")
+    with refusal, tiny.policy(transformers.MambaForCausalLM(config)) as policy:
+        policy.check(tiny.PROMPTS)
