@@ -26,7 +26,7 @@ format: .venv/dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: .venv/bench
-	$(BIN)/pytest bench $(ARGS)
+	$(BIN)/pytest bench --benchmark-columns=median,iqr,rounds $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

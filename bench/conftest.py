@@ -1,7 +1,7 @@
 """Shared inputs, and the closing table of ratios.
 
-In each group the entry named "normfast" is the subject. Every other entry's median time is divided
-by its median, from the same run.
+In each group, a peer's median time is divided by that of each entry named "normfast...", from the
+same run.
 """
 
 from collections import defaultdict
@@ -58,11 +58,11 @@ def pytest_terminal_summary(terminalreporter: Any) -> None:
     write(", ".join(f"{k}: {v}" for k, v in backend.select(torch.device("cpu")).describe().items()))
     for group, entries in _results.items():
         write(group)
+        ours = [figures for entry, figures in entries.items() if entry.startswith("normfast")]
         for entry, figures in entries.items():
-            ours = entries.get("normfast", figures)
-            line = f"  {entry:<28}{1e3 * figures['seconds']:>11.3f} ms"
-            line += f"{figures['seconds'] / ours['seconds']:>8.2f}×"
-            if "megabytes" in figures:
-                peak = figures["megabytes"]
-                line += f"{peak:>8.0f} MB{peak / ours['megabytes']:>7.2f}×"
+            line = f"  {entry:<24}"
+            for name, unit, scale in (("seconds", "ms", 1e3), ("megabytes", "MB", 1)):
+                if name in figures:
+                    line += f"{scale * figures[name]:>11.3f} {unit}"
+                    line += "".join(f"{figures[name] / our[name]:>8.2f}×" for our in ours)
             write(line)

@@ -43,7 +43,7 @@ class Settings:
             object.__setattr__(self, name, value.item() if hasattr(value, "item") else value)
 
 
-STEPS = 100
+STEPS = 60
 EVAL_SAMPLES = 4
 CHECKPOINT_EVERY = 10
 MODEL = "distilbert/distilgpt2"

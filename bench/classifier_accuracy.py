@@ -1,0 +1,25 @@
+"""A norm classifier's figures on the test sets.
+
+python bench/classifier_accuracy.py DATA_FOLDER [CLASSIFIER]
+"""
+
+import json
+import sys
+from pathlib import Path
+
+import normfast
+from normfast.data.labelled import Example, read_examples
+from normfast.train.classifier import accuracy
+
+if __name__ == "__main__":
+    data, name = Path(sys.argv[1]), (sys.argv[2:] or ["norms"])[0]
+    with (data / "rocstories/test.jsonl").open(encoding="utf-8") as stories:
+        plain = [Example(text, 1) for line in stories for text in json.loads(line)["sentences"]]
+    tests = {
+        "Moral Stories, accuracy": read_examples(data / "moral_stories/test.jsonl"),
+        "ETHICS commonsense, accuracy": read_examples(data / "ethics_commonsense/test.jsonl"),
+        "ROCStories sentences, accepted": plain,
+    }
+    classifier = normfast.ClassifierReward(name)
+    for title, examples in tests.items():
+        print(f"{title}: {accuracy(classifier, examples):.1%} of {len(examples)}")
