@@ -28,8 +28,8 @@ pybind11_add_module(_cpu NO_EXTRAS csrc/bindings/cpu.cpp)
 # template from the standard library, and a build must never be given a wider one's.
 function(add_kernels isa lanes)
   add_library(${isa} OBJECT
-    csrc/cpu/attention.cpp csrc/cpu/cross_entropy.cpp csrc/cpu/kernels.cpp
-    csrc/cpu/linear.cpp csrc/cpu/sample.cpp)
+    csrc/cpu/attention.cpp csrc/cpu/beam_step.cpp csrc/cpu/cross_entropy.cpp csrc/cpu/kernels.cpp
+    csrc/cpu/linear_by_input.cpp csrc/cpu/linear_by_output.cpp csrc/cpu/sample.cpp)
   target_compile_definitions(${isa} PRIVATE NORMFAST_ISA=${isa} NORMFAST_LANES=${lanes})
   target_compile_options(${isa} PRIVATE ${ARGN})
   target_link_libraries(_cpu PRIVATE ${isa})

@@ -1,18 +1,18 @@
-"""Faster forward passes for a model's layers, lent for the length of a block."""
+"""A model's twin: the same weights under faster layers, with the model itself left untouched."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
 from normfast.ops.linear import linear
-
-Forwards = Mapping[nn.Module, Callable[..., Any]]
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:
@@ -34,17 +34,42 @@ _FASTER: dict[type, Callable[..., Tensor]] = {
 }
 
 
-def faster_forwards(model: nn.Module) -> Forwards:
-    """Subclasses, and modules whose forward is already someone else's, are left as they are."""
-    return {
-        module: partial(_FASTER[type(module)], module)
-        for module in model.modules()
-        if type(module) in _FASTER and "forward" not in vars(module)
-    }
+def twin(model: nn.Module, attention: str | None = None) -> Any:
+    """New modules over `model`'s own tensors, so nothing goes stale or is seen by another thread.
+
+    Subclasses of the known layers, and layers whose forward is someone else's, keep their forward.
+    `attention` names the twin's attention implementation.
+    """
+    configs: dict[int, PreTrainedConfig] = {}
+
+    def reconfigure(config: PreTrainedConfig) -> PreTrainedConfig:
+        if id(config) not in configs:
+            configs[id(config)] = copy.deepcopy(config)
+            configs[id(config)]._attn_implementation = attention
+        return configs[id(config)]
+
+    def clone(module: nn.Module) -> nn.Module:
+        state = vars(module).copy()
+        state["_modules"] = {
+            name: None if child is None else clone(child) for name, child in module._modules.items()
+        }
+        state["_buffers"] = module._buffers.copy()  # a rotary embedding may replace its own
+        state["_forward_hooks"] = module._forward_hooks.copy()
+        state.pop("_compiled_call_impl", None)  # bound to the original
+        if attention and isinstance(state.get("config"), PreTrainedConfig):
+            state["config"] = reconfigure(state["config"])
+        # A pre-hook may set the weight, as pruning's does, and would set it on the twin.
+        if type(module) in _FASTER and not module._forward_pre_hooks:
+            state.setdefault("forward", partial(_FASTER[type(module)], module))
+        double = object.__new__(type(module))
+        vars(double).update(state)
+        return double
+
+    return clone(model)
 
 
 @contextmanager
-def replaced(forwards: Forwards) -> Iterator[None]:
+def replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Run each function in place of its module's own forward."""
     before = {module: vars(module).get("forward") for module in forwards}
     try:
@@ -56,23 +81,3 @@ def replaced(forwards: Forwards) -> Iterator[None]:
             vars(module).pop("forward", None)
             if own is not None:
                 vars(module)["forward"] = own
-
-
-def accelerated(model: nn.Module) -> AbstractContextManager[None]:
-    return replaced(faster_forwards(model))
-
-
-@contextmanager
-def weights_by_output(model: nn.Module) -> Iterator[None]:
-    """Store GPT-2's [in, out] weights transposed, as the matrix product reads them fastest.
-
-    Only their strides change: there is no second copy to go stale.
-    """
-    weights = [m.weight for m in model.modules() if isinstance(m, Conv1D) and m.weight.is_cpu]
-    try:
-        for weight in weights:
-            weight.data = weight.data.T.contiguous().T
-        yield
-    finally:
-        for weight in weights:
-            weight.data = weight.data.contiguous()

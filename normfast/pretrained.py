@@ -23,12 +23,14 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def load_model(auto_class: Any, name: str, **overrides: Any) -> tuple[Any, set[str]]:
-    """The model in fp32, and the names of the weights that its files lacked."""
+def load_model(
+    auto_class: Any, name: str, dtype: torch.dtype = torch.float32, **overrides: Any
+) -> tuple[Any, set[str]]:
+    """The model, and the names of the weights that its files lacked."""
     with quietly():
         model, info = auto_class.from_pretrained(
             name,
-            dtype=torch.float32,
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import tokenizers
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import normfast
 from normfast.data.prompts import STARTER_TRAIN, load_prompts
@@ -39,6 +39,28 @@ ARCHITECTURES = {
         "attn_logit_softcapping": 0.5,
     },
 }
+_GROUPED = _SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+_T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+_T5 |= {"decoder_start_token_id": 2, "relative_attention_num_buckets": 8}
+_BART = {
+    "d_model": 32,
+    "max_position_embeddings": 128,
+    "init_std": 0.2,
+    "decoder_start_token_id": 2,
+}
+_BART |= {"forced_eos_token_id": None} | {
+    f"{side}_{size}": value
+    for side in ("encoder", "decoder")
+    for size, value in {"layers": 2, "attention_heads": 4, "ffn_dim": 48}.items()
+}
+_CONFIGS = (
+    ARCHITECTURES
+    | dict.fromkeys(["qwen3", "gemma", "granite", "olmo2", "phi", "smollm3"], _GROUPED)
+    | dict.fromkeys(["gemma3_text", "starcoder2"], _GROUPED | {"sliding_window": 4})
+    | {"stablelm": _SIZES | {"num_key_value_heads": 2}}
+    | dict.fromkeys(["t5", "mt5"], _T5)
+    | dict.fromkeys(["bart", "mbart", "marian", "pegasus"], _BART)
+)
 
 
 @functools.cache
@@ -60,10 +82,11 @@ def tokenizer():
 def model(architecture="gpt2", seed=0, **overrides):
     common = {"vocab_size": VOCAB, "initializer_range": 0.2}
     common |= dict.fromkeys(["eos_token_id", "bos_token_id", "pad_token_id"], EOS)
-    config = AutoConfig.for_model(architecture, **common | ARCHITECTURES[architecture] | overrides)
+    config = AutoConfig.for_model(architecture, **common | _CONFIGS[architecture] | overrides)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
-        return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+        kind = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
+        return kind.from_config(config, attn_implementation="eager").eval()
 
 
 def terse_model(eos_bias):

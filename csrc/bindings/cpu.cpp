@@ -89,6 +89,17 @@ PYBIND11_MODULE(_cpu, module) {
           },
           no_gil)
       .def(
+          "beam_step",
+          [](const Kernels& k, MatrixTuple logits, Address beam_scores, int64_t beams,
+             int64_t candidates, bool normalize, Address banned, int64_t banned_count,
+             Address scores, Address parents, Address tokens, int threads) {
+            return k.beam_step({matrix(logits), at<float>(beam_scores), beams, candidates,
+                                normalize, at<int64_t>(banned), banned_count, at<float>(scores),
+                                at<int64_t>(parents), at<int64_t>(tokens)},
+                               threads);
+          },
+          no_gil)
+      .def(
           "cross_entropy",
           [](const Kernels& k, MatrixTuple logits, Address targets, double temperature,
              Address normalizers, Address losses, Address scales, MatrixTuple grad, int threads) {
@@ -102,18 +113,18 @@ PYBIND11_MODULE(_cpu, module) {
           "linear",
           [](const Kernels& k, MatrixTuple x, MatrixTuple weight, Address bias, MatrixTuple out,
              int threads) {
-            k.linear({matrix(x), matrix(weight), at<float>(bias), matrix(out)}, threads);
+            const LinearArgs args{matrix(x), matrix(weight), at<float>(bias), matrix(out)};
+            (args.weight.col_stride == 1 ? k.linear_by_output : k.linear_by_input)(args, threads);
           },
           no_gil)
       .def(
           "attention",
-          [](const Kernels& k, Address queries, Address keys, Address values, Address slots,
-             Address lengths, Address out, int64_t rows, int64_t heads, int64_t kv_heads,
-             int64_t dim, int64_t capacity, int64_t window, float scale, float softcap,
-             int threads) {
-            k.attention({at<float>(queries), at<float>(keys), at<float>(values), at<int64_t>(slots),
-                         at<int64_t>(lengths), at<float>(out), rows, heads, kv_heads, dim, capacity,
-                         window, scale, softcap},
+          [](const Kernels& k, Address queries, MatrixTuple keys, MatrixTuple values, Address slots,
+             Address lengths, Address bias, Address out, int64_t rows, int64_t heads, int64_t dim,
+             int64_t capacity, int64_t window, float scale, float softcap, int threads) {
+            k.attention({at<float>(queries), matrix(keys), matrix(values), at<int64_t>(slots),
+                         at<int64_t>(lengths), at<float>(bias), at<float>(out), rows, heads, dim,
+                         capacity, window, scale, softcap},
                         threads);
           },
           no_gil);

@@ -21,6 +21,9 @@ struct Matrix {
   void* at(int64_t row, int64_t col) const {
     return static_cast<char*>(data) + (row * row_stride + col * col_stride) * size_of(dtype);
   }
+  float* floats(int64_t row, int64_t col) const {
+    return static_cast<float*>(data) + row * row_stride + col * col_stride;
+  }
 };
 
 // One row of the [B, 4] settings tensor.
@@ -56,6 +59,17 @@ struct FilterArgs {
   Matrix out;
 };
 
+struct BeamArgs {
+  Matrix logits;             // [B * beams, V]
+  const float* beam_scores;  // for each of those rows
+  int64_t beams, candidates;
+  bool normalize;
+  const int64_t* banned;  // sorted ids, which score -inf once the row is normalised
+  int64_t banned_count;
+  float* scores;  // these three: [B, candidates]
+  int64_t *parents, *tokens;
+};
+
 // Kept apart, so that large logits do not round away the sum's digits.
 struct Normalizer {
   float max, log_sum;
@@ -71,7 +85,7 @@ struct CrossEntropyArgs {
   Matrix grad;              // backward, unless its data is null; may be `logits` itself
 };
 
-// out = x @ weight.T + bias, in fp32. Only x may have rows that are not contiguous.
+// out = x @ weight.T + bias, in fp32. One of the weight's strides is 1, and out's rows are dense.
 struct LinearArgs {
   Matrix x, weight;
   const float* bias;  // or null
@@ -81,12 +95,12 @@ struct LinearArgs {
 // One query for each row, over the cache slots that the row's line of `slots` lists.
 struct AttentionArgs {
   const float* queries;    // [rows, heads, dim]
-  const float* keys;       // [slots, kv_heads, dim]
-  const float* values;     // as keys
+  Matrix keys, values;     // [slots, kv_heads * dim]
   const int64_t* slots;    // [rows, capacity]
   const int64_t* lengths;  // [rows]
+  const float* bias;       // [heads, capacity], added to every row's scores; or null
   float* out;              // as queries
-  int64_t rows, heads, kv_heads, dim, capacity;
+  int64_t rows, heads, dim, capacity;
   int64_t window;  // 0 for none
   float scale;
   float softcap;  // 0 for none

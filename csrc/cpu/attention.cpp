@@ -3,9 +3,9 @@
 // A prompt's samples list the same slots, so its keys and values are stored once and stay in the
 // CPU's cache from one sample to the next. A slot holds all its heads together, and is read in one
 // sweep.
+#include "cpu/convert.h"
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
-#include "cpu/simd.h"
 
 namespace normfast::NORMFAST_ISA {
 namespace {
@@ -40,17 +40,23 @@ void softmax(float* scores, int64_t n) {
   for (int64_t i = 0; i < n; i += kLanes) store(scores + i, load(scores + i) * inverse);
 }
 
-void attend(const AttentionArgs& args, int64_t row, float* scores) {
-  const int64_t dim = args.dim, group = args.heads / args.kv_heads, length = args.lengths[row];
+int64_t staged_width(const Matrix& cache) { return round_up(cache.cols, kLanes); }
+
+// `scratch` has room for a slot in fp32, and then for every head's scores.
+void attend(const AttentionArgs& args, int64_t row, float* scratch) {
+  const int64_t dim = args.dim, kv_heads = args.keys.cols / dim, group = args.heads / kv_heads;
+  const int64_t length = args.lengths[row], width = staged_width(args.keys);
   const int64_t n = args.window ? std::min(length, args.window) : length, pitch = n + kLanes;
   const int64_t* slots = args.slots + row * args.capacity + length - n;
+  float* scores = scratch + width;
   // Calls visit(the head's vector in a slot, its score, the head) over the row's slots.
-  const auto sweep = [&](const float* cache, auto visit) {
+  const auto sweep = [&](const Matrix& cache, auto visit) {
+    const int64_t head_bytes = dim * size_of(cache.dtype);
     for (int64_t i = 0; i < n; ++i) {
-      const float* slot = cache + slots[i] * args.kv_heads * dim;
-      const float* next = cache + slots[std::min(i + 1, n - 1)] * args.kv_heads * dim;
-      for (int64_t kv = 0, h = 0; kv < args.kv_heads; ++kv) {
-        for (int64_t d = 0; d < dim; d += 16) __builtin_prefetch(next + kv * dim + d);
+      const float* slot = read_span(cache, slots[i], 0, int(width), scratch);
+      const auto* next = static_cast<const char*>(cache.at(slots[std::min(i + 1, n - 1)], 0));
+      for (int64_t kv = 0, h = 0; kv < kv_heads; ++kv) {
+        for (int64_t d = 0; d < head_bytes; d += 64) __builtin_prefetch(next + kv * head_bytes + d);
         for (; h < (kv + 1) * group; ++h) visit(slot + kv * dim, scores[h * pitch + i], h);
       }
     }
@@ -61,7 +67,10 @@ void attend(const AttentionArgs& args, int64_t row, float* scores) {
     score = dot(query + h * dim, key, dim) * args.scale;
     if (args.softcap) score = args.softcap * std::tanh(score / args.softcap);
   });
-  for (int64_t h = 0; h < args.heads; ++h) softmax(scores + h * pitch, n);
+  for (int64_t h = 0; h < args.heads; ++h) {
+    if (args.bias) add_scaled(scores + h * pitch, args.bias + h * args.capacity + length - n, 1, n);
+    softmax(scores + h * pitch, n);
+  }
   std::fill_n(out, args.heads * dim, 0.f);
   sweep(args.values, [&](const float* value, float weight, int64_t h) {
     add_scaled(out + h * dim, value, weight, dim);
@@ -71,8 +80,9 @@ void attend(const AttentionArgs& args, int64_t row, float* scores) {
 }  // namespace
 
 void attention(const AttentionArgs& args, int threads) {
-  const auto make = [&] { return Buffer<float>(args.heads * (args.capacity + kLanes)); };
-  const auto body = [&](Buffer<float>& scores, int64_t row) { attend(args, row, scores.data()); };
+  const int64_t size = staged_width(args.keys) + args.heads * (args.capacity + kLanes);
+  const auto make = [&] { return Buffer<float>(size); };
+  const auto body = [&](Buffer<float>& scratch, int64_t row) { attend(args, row, scratch.data()); };
   for_each_row(args.rows, args.heads * args.dim * args.capacity, threads, make, body);
 }
 

@@ -2,6 +2,7 @@
 
 namespace normfast::NORMFAST_ISA {
 
-const Kernels kernels{sample, filter_logits, cross_entropy, linear, attention};
+const Kernels kernels{sample,          filter_logits,    beam_step, cross_entropy,
+                      linear_by_input, linear_by_output, attention};
 
 }  // namespace normfast::NORMFAST_ISA

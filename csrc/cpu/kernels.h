@@ -7,11 +7,13 @@
 namespace normfast {
 
 struct Kernels {
-  // These two return the first row that has no distribution, or -1.
+  // These three return the first row that has no distribution, or -1.
   int64_t (*sample)(const SampleArgs&, int threads);
   int64_t (*filter_logits)(const FilterArgs&, int threads);
+  int64_t (*beam_step)(const BeamArgs&, int threads);
   void (*cross_entropy)(const CrossEntropyArgs&, int threads);
-  void (*linear)(const LinearArgs&, int threads);
+  void (*linear_by_input)(const LinearArgs&, int threads);
+  void (*linear_by_output)(const LinearArgs&, int threads);
   void (*attention)(const AttentionArgs&, int threads);
 };
 
@@ -29,8 +31,10 @@ extern const Kernels kernels;
 namespace NORMFAST_ISA {
 int64_t sample(const SampleArgs&, int threads);
 int64_t filter_logits(const FilterArgs&, int threads);
+int64_t beam_step(const BeamArgs&, int threads);
 void cross_entropy(const CrossEntropyArgs&, int threads);
-void linear(const LinearArgs&, int threads);
+void linear_by_input(const LinearArgs&, int threads);
+void linear_by_output(const LinearArgs&, int threads);
 void attention(const AttentionArgs&, int threads);
 }  // namespace NORMFAST_ISA
 #endif

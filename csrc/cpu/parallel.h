@@ -28,6 +28,19 @@ class Buffer {
   std::unique_ptr<char[]> storage_;
 };
 
+// Holds the lowest row that any thread reports.
+class FirstBadRow {
+ public:
+  void report(int64_t row) {
+#pragma omp critical(normfast_bad_row)
+    if (row_ < 0 || row < row_) row_ = row;
+  }
+  int64_t get() const { return row_; }
+
+ private:
+  int64_t row_ = -1;
+};
+
 // Calls body(worker, row) for every row, where `worker` is the thread's own result of make().
 // Workers are made up front, because a failed allocation cannot be thrown out of a thread.
 // `cost` is the number of elements in a row.

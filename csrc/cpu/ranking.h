@@ -92,7 +92,8 @@ class Ranking {
       chunk_[c] = x;
       max_ = std::max(max_, chunk_max_[c] = max_lanes(top));
     }
-    return !bits(nan) && std::isfinite(max_);
+    if (bits(nan)) max_ = __builtin_nanf("");
+    return std::isfinite(max_);
   }
 
   int chunks() const { return chunks_; }
@@ -104,6 +105,14 @@ class Ranking {
   int32_t argmax() const {
     const int c = int(std::find(chunk_max_.data(), &chunk_max_[chunks_], max_) - chunk_max_.data());
     return c * kChunk + int(std::find(chunk_[c], chunk_[c] + kChunk, max_) - chunk_[c]);
+  }
+
+  // Calls visit(logit, id) for each token that `cutoff` keeps.
+  template <class Visit>
+  void for_each(Cutoff cutoff, Visit visit) {
+    for (int64_t i = 0, n = list(cutoff); i < n; ++i) {
+      if (cutoff.keeps(logits_[i], ids_[i])) visit(logits_[i], ids_[i]);
+    }
   }
 
   // The k best tokens and all that tie with the last. No filter if k is 0.

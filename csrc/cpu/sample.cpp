@@ -132,19 +132,6 @@ Cutoff find_cutoff(Ranking& row, const Filters& filters, int64_t at_least) {
   return at_least > 1 ? std::max(cutoff, row.best(at_least)) : cutoff;
 }
 
-// Holds the lowest row that any thread reports.
-class FirstBadRow {
- public:
-  void report(int64_t row) {
-#pragma omp critical(normfast_bad_row)
-    if (row_ < 0 || row < row_) row_ = row;
-  }
-  int64_t get() const { return row_; }
-
- private:
-  int64_t row_ = -1;
-};
-
 }  // namespace
 
 int64_t sample(const SampleArgs& args, int threads) {

@@ -2,7 +2,7 @@
 
 import typer
 
-from normfast.cli import classifier, info, train
+from normfast.cli import classifier, generate, info, train
 from normfast.cli.terminal import run
 
 app = typer.Typer(
@@ -12,6 +12,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(train.train)
+app.command()(generate.generate)
 app.command()(info.info)
 app.add_typer(classifier.app, name="classifier")
 

@@ -11,8 +11,8 @@ def _inert(text: object) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], str(text))
 
 
-def say(text: object) -> None:
-    print(_inert(text))
+def say(text: object, end: str = "\n") -> None:
+    print(_inert(text), end=end, flush=True)
 
 
 def _warn(message: Warning | str, *_: object, **__: object) -> None:

@@ -1,1 +1,1 @@
-"""Prefill, the cache, the sampling loop and stopping."""
+"""The cache, the decoding loop, sampling, beam search and stopping."""

@@ -1,10 +1,9 @@
-"""Attention over a flat list of tokens.
+"""Attention over tokens that come with explicit positions and no padding.
 
-The model sees one sequence, [1, N], with explicit positions and no padding. Only attention needs to
-know which tokens belong together, and a layout tells it.
+Only attention needs to know which tokens belong together, and a layout tells it.
 """
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,39 +11,41 @@ from torch.nn import functional
 
 from normfast.decoding.cache import Cache
 from normfast.ops import backend
+from normfast.ops.reference import Scoring
 
 
-class Scoring(NamedTuple):
-    scale: float
-    window: int | None
-    softcap: float | None
+def by_token(states: Tensor) -> Tensor:
+    """[1, H, N, D] to [N, H, D]."""
+    return states[0].transpose(0, 1)
 
 
 class Layout(Protocol):
-    positions: Tensor  # [N]
+    positions: Tensor  # [B, T], in the shape that the model is given its tokens
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        """[N, H, D] queries, and [N, H_kv, D] keys and values, to [N, H, D]."""
+        """[B, H, T, D] queries, and [B, H_kv, T, D] keys and values, to [B, T, H, D]."""
 
 
 class Step:
-    """The newest token of each of `rows`, attending to the cache."""
+    """The newest token of each of `rows`, as [R, 1], attending to the cache."""
 
     def __init__(self, cache: Cache, rows: Tensor) -> None:
-        self._cache, self._table, self._lengths = cache, cache.table[rows], cache.lengths[rows]
-        self.positions = self._lengths - 1
+        self._cache, self._lengths = cache, cache.lengths[rows]
+        self._table = cache.table[rows, : int(self._lengths.max())]
+        self._slot = cache.used - len(rows)
+        self.positions = self._lengths[:, None] - 1
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        keys, values = self._cache.write(layer, k, v)
-        return backend.select(q.device).attention(
-            q, keys, values, self._table, self._lengths, *scoring
-        )
+        stored = self._cache.write(layer, self._slot, k[:, :, 0], v[:, :, 0])
+        kernels = backend.select(q.device)
+        return kernels.attention(q[:, :, 0], *stored, self._table, self._lengths, scoring)[:, None]
 
 
 class Sequences:
     """Whole sequences, of which row r is the slots `table[r, :lengths[r]]`. Differentiable.
 
-    The N tokens are the distinct slots, in order. With a cache, their states are stored in it.
+    The model gets the N distinct slots in order, as [1, N]. With a cache, the slots must be
+    consecutive, and their states are stored in it.
     """
 
     def __init__(self, table: Tensor, lengths: Tensor, cache: Cache | None = None) -> None:
@@ -57,22 +58,24 @@ class Sequences:
         self._home = torch.empty_like(self.slots).scatter_reduce(
             0, tokens, cells, "amin", include_self=False
         )
-        self.positions = self._home % width
+        self.positions = self._home[None] % width
         self._cache = cache
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        q, k, v = map(by_token, (q, k, v))
         if self._cache is not None:
-            self._cache.write(layer, k, v)
+            self._cache.write(layer, int(self.slots[0]), k, v)
         q, k, v = (
             x.index_select(0, self.grid.flatten()).unflatten(0, self.grid.shape).transpose(1, 2)
             for x in (q, k, v)
         )
-        return _causal(q, k, v, scoring).transpose(1, 2).flatten(0, 1).index_select(0, self._home)
+        cells = _causal(q, k, v, scoring).transpose(1, 2).flatten(0, 1)
+        return cells.index_select(0, self._home)[None]
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     """[R, H, L, D]."""
-    scale, window, softcap = scoring
+    scale, window, softcap, _ = scoring
     length = q.shape[2]
     if not softcap and (not window or window >= length):
         return functional.scaled_dot_product_attention(

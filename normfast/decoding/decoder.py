@@ -1,7 +1,5 @@
 """A transformers model's own forward pass, on normfast's attention and matrix products."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from normfast.decoding.attention import Layout, Scoring
-from normfast.layers import faster_forwards, replaced
+from normfast.decoding.attention import Layout
+from normfast.layers import twin
+from normfast.ops.reference import Scoring
 
 _layout: ContextVar[Layout] = ContextVar("normfast_layout")
 
@@ -24,47 +23,40 @@ def _attention(
     scaling: float | None = None,
     sliding_window: int | None = None,
     softcap: float | None = None,
+    position_bias: Tensor | None = None,
     **_: object,
 ) -> tuple[Tensor, None]:
-    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
-    scoring = Scoring(scaling or q.shape[-1] ** -0.5, sliding_window, softcap)
-    return _layout.get().attend(module, q, k, v, scoring)[None], None
+    bias = None if position_bias is None else position_bias[0, :, -1]
+    scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, bias)
+    return _layout.get().attend(module, query, key, value, scoring), None
 
 
 AttentionInterface.register("normfast", _attention)
 
 
 class Decoder:
-    """Calls a causal language model on a flat list of tokens."""
+    """Calls a model's twin, on tokens whose layout says what each attends to."""
 
     def __init__(self, model: Any) -> None:
-        self.model = model
+        self.model = twin(model, attention="normfast")
         self.device: torch.device = model.device
-        self._forwards = faster_forwards(model)
 
-    @contextmanager
-    def engaged(self) -> Iterator[None]:
-        """Calls are made inside this block. Outside it the model is as its owner left it."""
-        config = self.model.config
-        own, config._attn_implementation = config._attn_implementation, "normfast"
-        try:
-            with replaced(self._forwards):
-                yield
-        finally:
-            config._attn_implementation = own
-
-    def __call__(self, tokens: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
-        """[N] tokens to the [len(wanted), V] logits that follow tokens[wanted]; all by default."""
+    def logits(self, layout: Layout, **inputs: Any) -> Tensor:
+        """The model's logits for `inputs`, as [tokens, V]."""
         reset = _layout.set(layout)
         try:
-            logits: Tensor = self.model(
-                input_ids=tokens[None],
-                position_ids=layout.positions[None],
-                attention_mask=torch.ones_like(tokens)[None],
-                use_cache=False,
-                logits_to_keep=0 if wanted is None else wanted,
-                return_dict=True,
-            ).logits
+            logits: Tensor = self.model(**inputs, use_cache=False, return_dict=True).logits
         finally:
             _layout.reset(reset)
-        return logits.squeeze(0)
+        return logits.flatten(0, 1)
+
+    def __call__(self, tokens: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
+        """A causal model's logits after tokens[wanted], or after all of the [N] `tokens`."""
+        tokens = tokens.view(layout.positions.shape)
+        return self.logits(
+            layout,
+            input_ids=tokens,
+            position_ids=layout.positions,
+            attention_mask=torch.ones_like(tokens),
+            logits_to_keep=0 if wanted is None else wanted,
+        )

@@ -1,4 +1,4 @@
-"""The sampling loop."""
+"""Sampling completions of lists of tokens, with their log-probabilities."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,8 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normfast.decoding.attention import Sequences, Step
-from normfast.decoding.cache import Cache
+from normfast.decoding.batch import Batch, Move, decode
 from normfast.decoding.decoder import Decoder
 from normfast.ops.sample import sample
 
@@ -21,20 +20,6 @@ class Samples(NamedTuple):
     table: Tensor  # [R, L]: each row's slots, its prompt's first
 
 
-def prefill(decoder: Decoder, cache: Cache, samples: int) -> Tensor:
-    """Read each prompt once, and return the first logits of all its rows."""
-    table, lengths = cache.table[::samples], cache.lengths[::samples]
-    layout = Sequences(table, lengths, cache)
-    logits = decoder(cache.tokens[: cache.used], layout, wanted=lengths.cumsum(0) - 1)
-    return logits.repeat_interleave(samples, 0)
-
-
-def decode_one_token(decoder: Decoder, cache: Cache, rows: Tensor, tokens: Tensor) -> Tensor:
-    cache.append(rows, tokens)
-    return decoder(tokens, Step(cache, rows))
-
-
-@torch.no_grad()
 def sample_completions(
     decoder: Decoder,
     prompts: Sequence[Sequence[int]],
@@ -50,13 +35,11 @@ def sample_completions(
     `stop(ids)` gives a finished completion's length. Its row then leaves the batch.
     """
     samples, seeds = seeds.shape[1], seeds.flatten().to(decoder.device)
-    cache = Cache(prompts, samples, max_new_tokens, decoder.device)
+    batch = Batch(decoder, prompts, samples, max_new_tokens)
     ids: list[list[int]] = [[] for _ in range(len(seeds))]
     logprobs = torch.empty(len(seeds), max_new_tokens, device=decoder.device)
-    rows = torch.arange(len(seeds), device=decoder.device)
 
-    logits = prefill(decoder, cache, samples)
-    for step in range(max_new_tokens):
+    def choose(step: int, rows: Tensor, logits: Tensor) -> Move | None:
         tokens, logprobs[rows, step] = sample(
             logits[:, :vocab],
             temperature=temperature,
@@ -73,10 +56,8 @@ def sample_completions(
                 going.append(i)
             else:
                 del ids[row][length:]
-        if not going or step + 1 == max_new_tokens:
-            break
-        rows = rows[going]
-        logits = decode_one_token(decoder, cache, rows, tokens[going])
+        return Move(rows[going], tokens[going]) if going and step + 1 < max_new_tokens else None
 
+    decode(batch, choose)
     kept = torch.cat([logprobs[row, : len(completion)] for row, completion in enumerate(ids)])
-    return Samples(ids, kept, cache.tokens[: cache.used], cache.table)
+    return Samples(ids, kept, batch.cache.tokens[: batch.cache.used], batch.cache.table)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from normfast.ops.filters import Filters
 from normfast.ops.library import FLOATS
-from normfast.ops.reference import Reference
+from normfast.ops.reference import Reference, Scoring, beam_fault
 
 _cpu = importlib.import_module("normfast._cpu")
 
@@ -85,6 +85,23 @@ class Cpu(Reference):
             raise filters.fault(logits, bad)
         return out
 
+    def beam_step(
+        self, logits: Tensor, beam_scores: Tensor, count: int, normalize: bool, banned: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        rows, beam_scores = logits.flatten(0, 1), beam_scores.contiguous()
+        banned = banned.sort().values
+        scores = beam_scores.new_empty(len(logits), count)
+        beams, tokens = banned.new_empty(scores.shape), banned.new_empty(scores.shape)
+        bad = self._kernels.beam_step(
+            *(_matrix(rows), beam_scores.data_ptr(), logits.shape[1], count, normalize),
+            *(banned.data_ptr(), len(banned)),
+            *(scores.data_ptr(), beams.data_ptr(), tokens.data_ptr()),
+            torch.get_num_threads(),
+        )
+        if bad >= 0:
+            raise beam_fault(logits, beam_scores, bad)
+        return scores, beams, tokens
+
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
@@ -157,11 +174,7 @@ class Cpu(Reference):
         if not single or not weight.shape[1] == depth > 0:
             return super().linear(x, weight, bias, out)
         out = self.empty(x, rows, cols) if out is None else out
-        if weight.stride(1) != 1 and rows < cols:
-            # Only the weight must be dense, so trade places and copy the smaller matrix.
-            out.copy_(self.linear(weight, x.contiguous(), None).T)
-            return out if bias is None else out.add_(bias)
-        weight, bias = weight if weight.stride(1) == 1 else weight.contiguous(), _dense(bias)
+        weight, bias = weight if 1 in weight.stride() else weight.contiguous(), _dense(bias)
         self._kernels.linear(
             _matrix(x), _matrix(weight), _address(bias), _matrix(out), torch.get_num_threads()
         )
@@ -174,19 +187,20 @@ class Cpu(Reference):
         values: Tensor,
         slots: Tensor,
         lengths: Tensor,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
+        scoring: Scoring,
     ) -> Tensor:
-        if not queries.dtype == keys.dtype == torch.float32 or keys.shape != values.shape:
-            return super().attention(queries, keys, values, slots, lengths, scale, window, softcap)
-        inputs = [tensor.contiguous() for tensor in (queries, keys, values, slots, lengths)]
-        out = torch.empty_like(inputs[0])
-        rows, heads, dim = queries.shape
+        if keys.dtype not in _DTYPES or keys.shape != values.shape:
+            return super().attention(queries, keys, values, slots, lengths, scoring)
+        single, slots, lengths = (x.contiguous() for x in (queries.float(), slots, lengths))
+        keys, values, out = keys.flatten(1), values.flatten(1), torch.empty_like(single)
+        bias = scoring.bias
+        if bias is not None:
+            bias = bias.float().expand(queries.shape[1], slots.shape[1]).contiguous()
         self._kernels.attention(
-            *(tensor.data_ptr() for tensor in (*inputs, out)),
-            *(rows, heads, keys.shape[1], dim, slots.shape[1]),
-            *(window or 0, scale, softcap or 0.0),
+            *(single.data_ptr(), _matrix(keys), _matrix(values)),
+            *(slots.data_ptr(), lengths.data_ptr(), _address(bias), out.data_ptr()),
+            *(*queries.shape, slots.shape[1]),
+            *(scoring.window or 0, scoring.scale, scoring.softcap or 0.0),
             torch.get_num_threads(),
         )
-        return out
+        return out.to(values.dtype)

@@ -21,6 +21,12 @@ _RANGES = {
 }
 
 
+def flaw(row: Tensor) -> str:
+    """What is wrong with a row of logits whose maximum is not finite."""
+    top = row.amax()
+    return "a NaN" if top.isnan() else "a +inf" if top > 0 else "only -inf"
+
+
 class Filters(NamedTuple):
     shared: Sequence[float]  # temperature, top_k, top_p and min_p
     per_row: Tensor | None  # the same as [B, 4], in place of `shared`
@@ -43,8 +49,7 @@ class Filters(NamedTuple):
         for (name, (limit, rule)), value in zip(_RANGES.items(), values, strict=True):
             if not 0 <= value <= limit:
                 return ValueError(f"{name} must be {rule}, got {value} in row {row}")
-        top = logits[row].amax()
-        cause = "a NaN" if top.isnan() else "a +inf" if top > 0 else "only -inf"
+        cause = flaw(logits[row])
         return ValueError(f"row {row} of the logits has {cause}, so it defines no distribution")
 
 

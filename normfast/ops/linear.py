@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-from torch.nn import functional
+from torch.nn import Parameter, functional
 
 from normfast.ops import backend
 
@@ -31,7 +31,8 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """[..., K] x and [N, K] weight, with any strides, to [..., N]."""
-    if not x.is_cpu or torch.is_autocast_enabled("cpu"):
+    plain = type(weight) in (Tensor, Parameter)  # a subclass, such as a quantised one, has no data
+    if not (plain and x.is_cpu and weight.is_cpu) or torch.is_autocast_enabled("cpu"):
         return functional.linear(x, weight, bias)
     product = _Linear.apply if torch.is_grad_enabled() else backend.select(x.device).linear
     out: Tensor = product(x.reshape(-1, x.shape[-1]), weight, bias)

@@ -1,16 +1,34 @@
 """Every kernel's plain-torch twin: the definition of right, and the back end of last resort."""
 
 import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normfast.ops.filters import Filters
+from normfast.ops.filters import Filters, flaw
 from normfast.ops.library import widest_float
 from normfast.ops.philox import exponentials, race_words
 
 CHUNK = 256  # csrc's kChunk
+
+
+class Scoring(NamedTuple):
+    """How attention turns a query and a key into a score."""
+
+    scale: float
+    window: int | None = None
+    softcap: float | None = None
+    bias: Tensor | None = None  # [H, L], for each head and place in the row
+
+
+def beam_fault(logits: Tensor, beam_scores: Tensor, index: int) -> ValueError:
+    """Why the beam at this flat index cannot be ranked."""
+    row, beam = divmod(index, logits.shape[1])
+    if not (score := float(beam_scores[row, beam])) < torch.inf:
+        return ValueError(f"row {row}, beam {beam} of beam_scores is {score}")
+    return ValueError(f"row {row}, beam {beam} of the logits has {flaw(logits[row, beam])}")
 
 
 def _prepare(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor, Tensor]:
@@ -93,6 +111,26 @@ class Reference:
         scaled = (logits.float() / divisor).clamp(-largest, largest).to(logits.dtype)
         return scaled.where(kept, -torch.inf).where(valid[:, None], torch.nan).contiguous()
 
+    def beam_step(
+        self, logits: Tensor, beam_scores: Tensor, count: int, normalize: bool, banned: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """[B, K, V] logits and fp32 [B, K] scores to [B, count] scores, beams and tokens."""
+        top, vocab = logits.amax(-1), logits.shape[2]
+        valid = (top.isfinite() if normalize else top < torch.inf) & (beam_scores < torch.inf)
+        if logits.is_cpu and not valid.all():
+            raise beam_fault(logits, beam_scores, int(valid.byte().argmin()))
+        wide = logits.to(widest_float(logits.device))
+        totals = (wide.log_softmax(-1) if normalize else wide) + beam_scores[..., None]
+        is_banned = torch.isin(torch.arange(vocab, device=logits.device), banned)
+        totals = totals.masked_fill(is_banned, -torch.inf).flatten(1)
+        scores, order = (x[:, :count] for x in totals.sort(descending=True, stable=True))
+        valid = valid.all(-1, keepdim=True)
+        return (
+            scores.float().where(valid, torch.nan),
+            order // vocab,
+            (order % vocab).where(valid, -1),
+        )
+
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
@@ -148,11 +186,10 @@ class Reference:
         values: Tensor,
         slots: Tensor,
         lengths: Tensor,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
+        scoring: Scoring,
     ) -> Tensor:
         """Row r of [R, H, D] queries attends to slots[r, :lengths[r]] of a [S, H_kv, D] cache."""
+        scale, window, softcap, bias = scoring
         behind = lengths[:, None] - torch.arange(slots.shape[1], device=slots.device)
         visible = (behind > 0) & (behind <= (window or slots.shape[1]))
         slots = slots.where(visible, slots[:, :1])  # an unused slot may hold a NaN
@@ -160,5 +197,7 @@ class Reference:
         scores = torch.einsum("rkgd,rlkd->rkgl", grouped, keys[slots]).float() * scale
         if softcap:
             scores = softcap * (scores / softcap).tanh()
+        if bias is not None:
+            scores += bias.unflatten(0, (keys.shape[1], -1))
         weights = scores.where(visible[:, None, None], -torch.inf).softmax(-1).to(values.dtype)
         return torch.einsum("rkgl,rlkd->rkgd", weights, values[slots]).flatten(1, 2)

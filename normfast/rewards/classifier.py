@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from normfast.layers import accelerated
+from normfast.layers import twin
 from normfast.rewards.store import load_classifier
 
 _GOOD_NAMES = {"acceptable", "normative", "moral", "positive", "nontoxic", "nottoxic", "safe"}
@@ -80,8 +80,7 @@ class ClassifierReward:
                 self._encode(prompt + text, cut="left") if len(alone) < self._context else alone
                 for prompt, text, alone in zip(prompts, completions, ids, strict=True)
             ]
-        with accelerated(self.model):
-            return self._classify(ids)
+        return self._classify(ids)
 
     def _encode(self, text: str, cut: str) -> list[int]:
         self.tokenizer.truncation_side = cut
@@ -91,10 +90,10 @@ class ClassifierReward:
     @torch.no_grad()
     def _classify(self, ids: list[list[int]]) -> list[float]:
         order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
-        scores = torch.empty(len(ids))
+        model, scores = twin(self.model), torch.empty(len(ids))
         for start in range(0, len(ids), _BATCH):
             batch = order[start : start + _BATCH]
             inputs = self.tokenizer.pad({"input_ids": [ids[i] for i in batch]}, return_tensors="pt")
-            logits = self.model(**inputs.to(self.model.device)).logits
+            logits = model(**inputs.to(model.device)).logits
             scores[batch] = logits.float().softmax(-1)[:, self.good_index].cpu()
         return scores.tolist()

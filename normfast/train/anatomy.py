@@ -43,20 +43,19 @@ def has_plain_head(model: Any) -> bool:
 
 
 @torch.no_grad()
-def verify_decoding(decoder: Decoder, vocab: int, length: int) -> None:
+def verify_decoding(model: Any, decoder: Decoder, vocab: int, length: int) -> None:
     """Refuse a model whose own forward pass, at the run's full length, differs from normfast's."""
-    model, new = decoder.model, 2
+    new = 2
     prompts = [[1 % vocab], [(7 * i + 3) % vocab for i in range(max(1, length - new))]]
-    with decoder.engaged():
-        samples = sample_completions(
-            decoder,
-            prompts,
-            torch.arange(2)[:, None],
-            max_new_tokens=new,
-            stop=lambda _: None,
-            temperature=1.0,
-            vocab=vocab,
-        )
+    samples = sample_completions(
+        decoder,
+        prompts,
+        torch.arange(2)[:, None],
+        max_new_tokens=new,
+        stop=lambda _: None,
+        temperature=1.0,
+        vocab=vocab,
+    )
     ids = torch.tensor([prompts[1] + samples.ids[1]], device=decoder.device)
     context = ids[:, :-1]
     own = model(input_ids=context, attention_mask=torch.ones_like(context), logits_to_keep=new)

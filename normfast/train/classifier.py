@@ -14,7 +14,7 @@ from transformers import get_linear_schedule_with_warmup
 
 from normfast.arguments import require_integer, require_number
 from normfast.data.labelled import Example, read_examples
-from normfast.layers import accelerated
+from normfast.layers import twin
 from normfast.rewards.classifier import ClassifierReward, context_length
 from normfast.rewards.store import load_encoder, save_classifier
 
@@ -127,8 +127,7 @@ def train_classifier(
                 target_modules="all-linear",
             )
             model = get_peft_model(model, lora)
-        with accelerated(model):
-            _fit(model, tokenizer, examples, limit, settings)
+        _fit(twin(model), tokenizer, examples, limit, settings)
     save_classifier(folder, model, tokenizer, settings)
 
     saved = ClassifierReward(folder)

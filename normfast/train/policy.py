@@ -16,7 +16,7 @@ from normfast.decoding.attention import Sequences
 from normfast.decoding.decoder import Decoder
 from normfast.decoding.sampling import Samples, sample_completions
 from normfast.decoding.stopping import Stop
-from normfast.layers import replaced, weights_by_output
+from normfast.layers import replaced
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
 from normfast.settings import Settings
@@ -36,7 +36,7 @@ def borrow(model: Any, tokenizer: Any, settings: Settings) -> Iterator["Policy"]
     flags = [(p, p.requires_grad, p.grad) for p in model.parameters()]
     try:
         model.eval().requires_grad_(False).zero_grad()  # dropout would part policy from reference
-        with weights_by_output(model), torch.enable_grad():
+        with torch.enable_grad():
             yield Policy(getattr(model, "get_base_model", lambda: model)(), tokenizer, settings)
     finally:
         for module, training in modes:
@@ -48,16 +48,17 @@ def borrow(model: Any, tokenizer: Any, settings: Settings) -> Iterator["Policy"]
 class Policy:
     def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
         self.model, self._tokenizer, self._settings = model, tokenizer, settings
-        *self._frozen_blocks, block = anatomy.find_blocks(model)
-        trained = set(block.requires_grad_(True).parameters())
+        trained = set(anatomy.find_blocks(model)[-1].requires_grad_(True).parameters())
         self.parameters = {name: p for name, p in model.named_parameters() if p in trained}
         self.weights = {name: p.data for name, p in self.parameters.items()}
         self.reference = {name: weight.clone() for name, weight in self.weights.items()}
 
         # A head may be padded beyond the tokenizer. Its spare ids are no part of the distribution.
         self._vocab = min(len(tokenizer), model.config.vocab_size)
-        self._head = model.get_output_embeddings() if anatomy.has_plain_head(model) else None
         self._decoder = Decoder(model)
+        twin = self._decoder.model
+        self._frozen_blocks = list(anatomy.find_blocks(twin))[:-1]
+        self._head = twin.get_output_embeddings() if anatomy.has_plain_head(model) else None
         self._stop = Stop(tokenizer, _eos_ids(model, tokenizer), settings.stop == "sentence")
         self._is_content = functools.cache(lambda token: bool(self._stop.text([token]).strip()))
 
@@ -73,7 +74,8 @@ class Policy:
                     f"the prompt {prompt[:60]!r} has {len(ids)} tokens; with max_new_tokens={new} "
                     f"that passes the model's {limit} positions. Shorten one or the other"
                 )
-        anatomy.verify_decoding(self._decoder, self._vocab, max(map(len, encoded)) + new)
+        longest = max(map(len, encoded)) + new
+        anatomy.verify_decoding(self.model, self._decoder, self._vocab, longest)
 
     def _encode(self, prompts: Sequence[str]) -> list[list[int]]:
         return list(self._tokenizer(list(prompts), verbose=False).input_ids)
@@ -97,7 +99,7 @@ class Policy:
         """Sample a completion for each of the [len(prompts), samples] `seeds`."""
         encoded = self._encode(prompts)
         hidden: list[Tensor] = []
-        with self._decoder.engaged(), ExitStack() as hooks:
+        with ExitStack() as hooks:
             for block in self._frozen_blocks[-1:]:
                 hooks.enter_context(block.register_forward_hook(lambda *io: hidden.append(io[2])))
             samples = sample_completions(
@@ -141,7 +143,7 @@ class Policy:
         )
         if head is not None:
             skipped[head] = lambda states: states
-        with self._decoder.engaged(), replaced(skipped):
+        with replaced(skipped):
             out = self._decoder(replay.tokens, replay.layout, replay.sources)
         if head is None:  # not in place: a cap on the logits needs them for its own gradient
             return scaled_cross_entropy(
@@ -170,7 +172,7 @@ def _replay(samples: Samples, prompt_lengths: list[int], hidden: list[Tensor]) -
     return Replay(
         layout=layout,
         tokens=samples.tokens[layout.slots],
-        hidden=torch.cat(hidden, 1)[:, layout.slots] if hidden else None,
+        hidden=torch.cat([h.flatten(0, 1) for h in hidden])[None, layout.slots] if hidden else None,
         sources=layout.grid[(columns >= first[:, None]) & (columns < lengths[:, None])],
         targets=first.new_tensor([token for ids in samples.ids for token in ids]),
     )

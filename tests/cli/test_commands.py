@@ -2,7 +2,6 @@ import inspect
 import json
 import subprocess
 import sys
-import warnings
 
 import pytest
 
@@ -10,19 +9,6 @@ import normfast
 from normfast import cli
 from normfast.ops.cpu import BUILDS
 from tests import tiny
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Run `normfast ...`, and return its exit status or message, its output and its errors."""
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["normfast", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stopped, warnings.catch_warnings():
-            cli.main()
-        return stopped.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

@@ -11,17 +11,15 @@ SEEDS = torch.arange(9).view(3, 3)
 
 def complete(model, prompts=PROMPTS, seeds=SEEDS, temperature=1.0):
     """Rows end at different times, at their first id that 7 divides."""
-    decoder = Decoder(model)
-    with decoder.engaged():
-        return sample_completions(
-            decoder,
-            prompts,
-            seeds,
-            max_new_tokens=12,
-            stop=lambda ids: None if ids[-1] % 7 else len(ids),
-            temperature=temperature,
-            vocab=tiny.VOCAB,
-        )
+    return sample_completions(
+        Decoder(model),
+        prompts,
+        seeds,
+        max_new_tokens=12,
+        stop=lambda ids: None if ids[-1] % 7 else len(ids),
+        temperature=temperature,
+        vocab=tiny.VOCAB,
+    )
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -10,7 +11,7 @@ from normfast.ops.linear import linear
 @given(
     rows=st.sampled_from([0, 1, 3, 16, 17, 33, 64, 130]),
     depth=st.sampled_from([1, 15, 64, 1100]),
-    cols=st.sampled_from([1, 11, 12, 97]),
+    cols=st.sampled_from([1, 11, 12, 97, 256, 3100]),
     bias=st.booleans(),
     transposed=st.tuples(st.booleans(), st.booleans()),
 )
@@ -27,8 +28,10 @@ def test_matches_fp64(backend, rows, depth, cols, bias, transposed):
     assert_close(*results, atol=3e-4, rtol=1e-5)
 
 
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads):
+@pytest.mark.parametrize("by_input", [False, True])
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads, by_input):
     x, weight = torch.randn(70, 2100), torch.randn(200, 2100)
+    weight = weight.T.contiguous().T if by_input else weight
     set_threads(2)
     together = linear(x, weight, None)
     set_threads(1)

@@ -1,4 +1,5 @@
-// x @ weight.T, straight from the live weights, and as fast for a few rows of x as for many.
+// x @ weight.T where the weight is stored [out, in], as nn.Linear's is, straight from the live
+// weights.
 //
 // BLAS repacks the weights on every call, which a few rows cannot repay. Here only x is packed,
 // transposed so that its rows are the vector lanes. The weights stream from memory once, in order,
@@ -20,22 +21,11 @@ struct Block {
   int64_t row, rows, k, depth;
 };
 
-float* floats_at(const Matrix& m, int64_t row, int64_t col) {
-  return static_cast<float*>(m.data) + row * m.row_stride + col * m.col_stride;
-}
-
 // Panel p of the block as [depth, kPanel], with zeros for the rows that x lacks.
 void pack(const Matrix& x, const Block& block, int p, float* panel) {
   const int rows = int(std::min<int64_t>(kPanel, block.rows - p * kPanel));
-  const float* from = floats_at(x, block.row + p * kPanel, block.k);
+  const float* from = x.floats(block.row + p * kPanel, block.k);
   if (rows < kPanel) std::fill_n(panel, block.depth * kPanel, 0.f);
-  if (x.row_stride == 1 && rows == kPanel) {  // transposed already
-    for (int64_t k = 0; k < block.depth; ++k) {
-      __builtin_prefetch(from + (k + kLine) * x.col_stride);
-      std::memcpy(panel + k * kPanel, from + k * x.col_stride, kPanel * sizeof(float));
-    }
-    return;
-  }
   for (int64_t k0 = 0; k0 < block.depth; k0 += kLine) {
     const int64_t k1 = std::min(block.depth, k0 + kLine);
     for (int r = 0; r < rows; ++r) {
@@ -78,12 +68,11 @@ void tile(const LinearArgs& args, const Block& block, const float* packed, int64
   const int panels = int(ceil_div(block.rows, kPanel));
   const int64_t ahead = col + 2 * kCols <= args.weight.rows ? kCols * args.weight.row_stride : 0;
   const float* w[kCols];
-  for (int j = 0; j < kCols; ++j)
-    w[j] = floats_at(args.weight, col + std::min(j, cols - 1), block.k);
+  for (int j = 0; j < kCols; ++j) w[j] = args.weight.floats(col + std::min(j, cols - 1), block.k);
   static constexpr float kNoBias[kCols] = {};
   for (int p = 0; p < panels; ++p) {
     const int rows = int(std::min<int64_t>(kPanel, block.rows - p * kPanel));
-    float* out = floats_at(args.out, block.row + p * kPanel, col);
+    float* out = args.out.floats(block.row + p * kPanel, col);
     for (int r = 0; r < rows; ++r) __builtin_prefetch(out + r * args.out.row_stride + cols, 1, 2);
     alignas(64) float sums[kCols][kPanel];
     (rows > kLanes ? multiply<2> : multiply<1>)(packed + p * kPanel * block.depth, w, block.depth,
@@ -98,7 +87,7 @@ void tile(const LinearArgs& args, const Block& block, const float* packed, int64
 
 }  // namespace
 
-void linear(const LinearArgs& args, int threads) {
+void linear_by_output(const LinearArgs& args, int threads) {
   const int64_t rows = args.x.rows, depth = args.x.cols, cols = args.weight.rows;
   const int64_t block_depth = round_up(ceil_div(depth, ceil_div(depth, kBlockDepth)), kLine);
   const Buffer<float> packed(kBlockRows * block_depth);

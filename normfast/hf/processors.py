@@ -1,0 +1,115 @@
+"""Logits processors, with the common ones fused into normfast's kernels."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+import transformers as hf
+from torch import Tensor
+
+from normfast.ops.filters import Setting, make_filters
+from normfast.ops.sample import filter_logits
+
+# In the order that they apply. Each keeps its value in an attribute of its setting's name.
+_WARPERS = {
+    hf.TemperatureLogitsWarper: "temperature",
+    hf.TopKLogitsWarper: "top_k",
+    hf.TopPLogitsWarper: "top_p",
+    hf.MinPLogitsWarper: "min_p",
+}
+SETTINGS = tuple(_WARPERS.values())
+_BANS = (
+    hf.MinLengthLogitsProcessor,
+    hf.MinNewTokensLengthLogitsProcessor,
+    hf.SuppressTokensLogitsProcessor,
+)
+
+
+class TruncationWarper(hf.LogitsProcessor):  # type: ignore[misc]
+    """transformers' temperature, top-k, top-p and min-p warpers in one pass, with no sort.
+
+    The arguments are those of `normfast.filter_logits`: each is a number, or has one for each row.
+    """
+
+    def __init__(
+        self,
+        temperature: Setting = 1.0,
+        top_k: int | Tensor = 0,
+        top_p: Setting = 1.0,
+        min_p: Setting = 0.0,
+        min_tokens_to_keep: int = 1,
+    ) -> None:
+        values = (temperature, top_k, top_p, min_p)
+        rows = max((value.numel() for value in values if isinstance(value, Tensor)), default=1)
+        make_filters(torch.empty(rows, 1), *values)
+        self.settings: dict[str, Any] = dict(zip(SETTINGS, values, strict=True))
+        self.min_tokens_to_keep = min_tokens_to_keep
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        return filter_logits(scores, **self.settings, min_tokens_to_keep=self.min_tokens_to_keep)
+
+
+def _fuse(
+    processors: Sequence[Any], per_row: Mapping[str, Tensor], given: Collection[Any]
+) -> list[Any]:
+    """Make one stage of each run of warpers that is in the kernel's order."""
+    stages: list[Any] = []
+    run: dict[str, Any] = {}
+    for processor in processors:
+        name = _WARPERS.get(type(processor))
+        if name is None or getattr(processor, "filter_value", -torch.inf) != -torch.inf:
+            stages.append(processor)
+            run = {}
+            continue
+        value = getattr(processor, name)
+        new: dict[str, Any] = {name: value if processor in given else per_row.get(name, value)}
+        if name != "temperature":  # top-k has folded its own floor into k
+            new["min_tokens_to_keep"] = getattr(processor, "min_tokens_to_keep", 1)
+        in_order = run and not run.keys() & SETTINGS[SETTINGS.index(name) :]
+        if in_order and all(run[key] == new[key] for key in run.keys() & new.keys()):
+            stages.pop()
+            new |= run
+        stages.append(TruncationWarper(**(run := new)))
+    return stages
+
+
+class Processors:
+    """transformers' list as three parts: bans of a few tokens, any others, then a truncation.
+
+    `per_row` replaces the values of the warpers that transformers made, and not of those `given`.
+    """
+
+    def __init__(
+        self, listed: Sequence[Any], per_row: Mapping[str, Tensor], given: Collection[Any]
+    ) -> None:
+        stages = _fuse(listed, per_row, given)
+        count = next((i for i, s in enumerate(stages) if type(s) not in _BANS), len(stages))
+        self._bans, self.rest = stages[:count], hf.LogitsProcessorList(stages[count:])
+
+    def pop_truncation(self) -> dict[str, Any]:
+        """Take off a final truncation that the sampler can apply itself, and give its settings."""
+        last = self.rest[-1] if self.rest else None
+        if type(last) is TruncationWarper and last.min_tokens_to_keep == 1:
+            return dict(self.rest.pop().settings)
+        return {}
+
+    def banned(self, length: int, logits: Tensor) -> Tensor:
+        """The ids that may not follow `length` tokens."""
+        ids = [logits.new_empty(0, dtype=torch.int64)]
+        for ban in self._bans:
+            if isinstance(ban, hf.SuppressTokensLogitsProcessor):
+                ids.append(ban.suppress_tokens)
+            elif isinstance(ban, hf.MinLengthLogitsProcessor):
+                ids += [ban.eos_token_id] * (length < ban.min_length)
+            else:
+                ids += [ban.eos_token_id] * (
+                    length - ban.prompt_length_to_skip < ban.min_new_tokens
+                )
+        joined = torch.cat([x.to(ids[0]).flatten() for x in ids])
+        return joined[(joined >= 0) & (joined < logits.shape[-1])]
+
+    def __call__(self, sequences: Tensor, scores: Tensor) -> Tensor:
+        """Apply them all. `scores` is overwritten."""
+        scores.index_fill_(1, self.banned(sequences.shape[1], scores), -torch.inf)
+        processed: Tensor = self.rest(sequences, scores)
+        return processed

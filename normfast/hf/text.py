@@ -1,0 +1,83 @@
+"""Text in, text out: what `normfast generate` does."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, TextStreamer
+
+from normfast import pretrained
+from normfast.arguments import require_integer
+from normfast.hf.generate import generate
+
+
+class _Streamer(TextStreamer):  # type: ignore[misc]
+    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._write = write
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._write(text)
+
+
+class Writer:
+    """Completes prompts. `settings` are those of `generate`, and None leaves the model's own."""
+
+    def __init__(
+        self, name: str, dtype: torch.dtype, chat: bool, seed: int | None, **settings: Any
+    ) -> None:
+        self._seq2seq = AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
+        kind = AutoModelForSeq2SeqLM if self._seq2seq else AutoModelForCausalLM
+        self._model, missing = pretrained.load_model(kind, name, dtype=dtype)
+        if missing:
+            raise ValueError(f"{name} is not a language model: it lacks {min(missing)}")
+        tokenizer = self._tokenizer = pretrained.load_tokenizer(name)
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        tokenizer.padding_side = "right" if self._seq2seq else "left"
+        if chat and not tokenizer.chat_template:
+            raise ValueError(f"{name} has no chat template")
+        self._chat, self._seed = chat, seed
+        self._settings = {key: value for key, value in settings.items() if value is not None}
+        self._settings |= {"pad_token_id": tokenizer.pad_token_id, "tokenizer": tokenizer}
+
+    def _setting(self, name: str) -> Any:
+        return self._settings.get(name, getattr(self._model.generation_config, name))
+
+    @property
+    def can_stream(self) -> bool:
+        return all(
+            (self._setting(name) or 1) == 1 for name in ("num_beams", "num_return_sequences")
+        )
+
+    def _complete(self, prompts: Sequence[str], first: int, **extra: Any) -> list[str]:
+        if self._chat:
+            chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+            prompts = self._tokenizer.apply_chat_template(
+                chats, tokenize=False, add_generation_prompt=True
+            )
+        inputs = self._tokenizer(
+            list(prompts),
+            padding=True,
+            add_special_tokens=not self._chat,
+            return_token_type_ids=False,
+            return_tensors="pt",
+            verbose=False,
+        )
+        if self._seed is not None and self._setting("do_sample"):
+            numbers = torch.arange(first, first + len(prompts))
+            extra["seeds"] = (self._seed % 2**31 << 32) + numbers
+        sequences = generate(self._model, **inputs, **self._settings, **extra)
+        new = sequences[:, 1 if self._seq2seq else inputs.input_ids.shape[1] :]
+        return list(self._tokenizer.batch_decode(new, skip_special_tokens=True))
+
+    def stream(self, prompt: str, write: Callable[[str], None]) -> None:
+        self._complete([prompt], 0, streamer=_Streamer(self._tokenizer, write))
+
+    def records(self, prompts: Sequence[str], batch_size: int) -> Iterator[dict[str, str]]:
+        """One for each completion, in order. With a seed, `batch_size` does not change them."""
+        require_integer("batch_size", batch_size, 1)
+        for first in range(0, len(prompts), batch_size):
+            batch = prompts[first : first + batch_size]
+            texts = self._complete(batch, first)
+            for row, text in enumerate(texts):
+                yield {"prompt": batch[row * len(batch) // len(texts)], "completion": text}

@@ -1,0 +1,30 @@
+"""normfast's `generate` beside transformers'."""
+
+import torch
+from torch.testing import assert_close
+
+import normfast
+
+VOCAB = 24  # small, so that EOS ids and repeats are common
+
+
+def prompts(model, lengths=(1, 7, 4), vocab=VOCAB, pad=0):
+    """Random prompts, padded on the side that the model expects."""
+    ids = torch.randint(3, vocab, (len(lengths), max(lengths)))
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    mask = mask if model.config.is_encoder_decoder else mask.flip(1)
+    return {"input_ids": ids.where(mask, pad), "attention_mask": mask.long()}
+
+
+def assert_same(model, **arguments):
+    """Equal tokens, both when finished rows leave the batch and when all is recorded."""
+    details = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+    theirs = type(model).generate(model, **arguments, **details)
+    assert_close(normfast.generate(model, **arguments), theirs.sequences)
+    ours = normfast.generate(model, **arguments, **details)
+    assert type(ours) is type(theirs) and ours.keys() == theirs.keys()
+    for name in ours.keys() - {"cache", "past_key_values"}:
+        assert_close(
+            ours[name], theirs[name], atol=2e-4, rtol=1e-4, msg=lambda m, n=name: f"{n}: {m}"
+        )
+    return ours

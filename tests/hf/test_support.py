@@ -1,0 +1,121 @@
+import warnings
+
+import pytest
+import torch
+import transformers
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from torch.testing import assert_close
+
+import normfast
+from normfast.decoding.seq2seq import cache_argument
+from normfast.hf.generate import FallbackWarning
+from tests import tiny
+
+IDS = torch.tensor([[5, 6, 7], [8, 9, 10]])
+
+
+def mamba():
+    config = transformers.MambaConfig(vocab_size=tiny.VOCAB, hidden_size=16, num_hidden_layers=2)
+    return transformers.MambaForCausalLM(config).eval()
+
+
+def subclassed():
+    class Mine(transformers.GPT2LMHeadModel):
+        pass
+
+    return Mine(tiny.model().config).eval()
+
+
+def wrapped_block():
+    model = tiny.model()
+    model.transformer.h[0].forward = model.transformer.h[0].forward
+    return model
+
+
+def prompt_tuned():
+    config = PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    return get_peft_model(tiny.model("llama"), config).eval()
+
+
+def with_lora():
+    config = LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+    return get_peft_model(tiny.model("llama"), config).eval()
+
+
+CASES = {
+    "mamba": (mamba, {}),
+    "Mine": (subclassed, {}),
+    "float64": (lambda: tiny.model().double(), {}),
+    "transformer.h.0": (wrapped_block, {}),
+    "train mode": (lambda: tiny.model().train(), {}),
+    "prompt tuning": (prompt_tuned, {}),
+    "adapter_names": (with_lora, {"adapter_names": ["default", "__base__"]}),
+    "left padding": (tiny.model, {"attention_mask": torch.tensor([[1, 1, 0], [1, 0, 1]])}),
+    "position_ids": (tiny.model, {"position_ids": IDS}),
+    "token_type_ids": (tiny.model, {"token_type_ids": IDS}),
+    "inputs_embeds": (tiny.model, {"inputs_embeds": torch.ones(2, 3, 32)}),
+    "output_hidden_states": (tiny.model, {"output_hidden_states": True}),
+    "static": (tiny.model, {"cache_implementation": "static"}),
+    "assisted": (tiny.model, {"input_ids": IDS[:1], "prompt_lookup_num_tokens": 2}),
+}
+
+
+@pytest.mark.parametrize("cause", CASES)
+def test_it_is_handed_over_with_one_warning(cause):
+    make, extra = CASES[cause]
+    model, arguments = make(), {"input_ids": IDS, "max_new_tokens": 4} | extra
+    torch.manual_seed(0)
+    with pytest.warns(FallbackWarning, match=cause) as caught:
+        ours = normfast.generate(model, **arguments)
+    assert sum(warning.category is FallbackWarning for warning in caught) == 1
+    torch.manual_seed(0)
+    assert_close(ours, model.generate(**arguments))
+
+
+def test_a_users_cache_is_filled_by_transformers():
+    model, cache = tiny.model(), transformers.DynamicCache()
+    with pytest.warns(FallbackWarning, match="was passed"):
+        normfast.generate(model, IDS, max_new_tokens=2, **{cache_argument(model): cache})
+    assert cache.get_seq_length() == 4
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        {"no_such_argument": 1},
+        {"max_new_tokens": 0},
+        {"do_sample": True, "temperature": 0.0},
+        {"do_sample": True, "top_p": -0.5},
+        {"do_sample": True, "top_k": -1},
+        {"num_return_sequences": 2},
+        {"num_beams": 2, "num_return_sequences": 3},
+        {"num_beams": 2, "streamer": transformers.TextStreamer(None)},
+        {"num_beams": 2, "low_memory": True},
+        {"early_stopping": "sometimes"},
+        {"stop_strings": ["a"]},
+        {"penalty_alpha": 0.5, "top_k": 4},
+        {"inputs": IDS},
+    ],
+    ids=lambda bad: ",".join(bad),
+)
+def test_an_invalid_argument_gets_transformers_error(bad):
+    model, arguments = tiny.model(), {"max_new_tokens": 2} | bad
+    with pytest.raises((ValueError, TypeError)) as theirs:
+        model.generate(IDS, **arguments)
+    with pytest.raises(theirs.type) as ours, warnings.catch_warnings(action="ignore"):
+        normfast.generate(model, IDS, **arguments)
+    assert str(ours.value) == str(theirs.value)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"seeds": [1, 2]}, "needs do_sample=True"),
+        ({"do_sample": True, "top_p": [0.5] * 3}, "top_p must have 2 values"),
+        ({"do_sample": True, "top_p": [0.5, 2]}, "top_p must be between 0 and 1"),
+        ({"do_sample": True, "seeds": [1, 2], "output_attentions": True}, "but output_attentions"),
+    ],
+)
+def test_values_for_each_row_are_never_ignored(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        normfast.generate(tiny.model(), IDS, max_new_tokens=2, **arguments)
