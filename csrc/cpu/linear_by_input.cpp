@@ -1,12 +1,9 @@
-// x @ weight.T where the weight is stored [in, out], as GPT-2's are, straight from the live
-// weights.
+// x @ weight.T where the weight is stored [in, out], as GPT-2's is, straight from the live weights.
 //
 // Each thread owns a strip of output columns, which are the vector lanes, and walks down the weight
-// a block of inputs at a time. While it multiplies one block it prefetches the next in the order of
+// a slab of inputs at a time. While it multiplies one slab it prefetches the next in the order of
 // memory, so the weights stream once. Each output is summed in the order of its inputs, so a row's
 // result does not depend on its batch or the thread count.
-#include <utility>
-
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
@@ -16,106 +13,131 @@ namespace {
 
 constexpr int kRows = 6, kVectors = kLanes == 16 ? 4 : 2;  // a tile: what registers hold
 constexpr int kCols = kVectors * kLanes;
-constexpr int kDepth = 32, kBlockRows = 96, kStrip = 1536;  // a block's outputs stay in L2
+constexpr int kDepth = 32, kBlockRows = 96, kStrip = 1536;  // a block's sums stay in L2
 constexpr int kLine = 16;                                   // floats in a cache line
 
-// Walks a [depth, width] block of the weight in the order of memory.
-class Prefetcher {
- public:
-  Prefetcher(const float* block, int64_t stride, int64_t depth, int64_t width)
-      : row_(block), stride_(stride), rows_left_(depth), width_(width) {}
-
-  void advance(int lines) {
-    for (; lines > 0 && rows_left_ > 0; --lines) {
-      __builtin_prefetch(row_ + col_, 0, 2);
-      if ((col_ += kLine) >= width_) col_ = 0, row_ += stride_, --rows_left_;
-    }
-  }
-
- private:
-  const float* row_;
-  int64_t stride_, rows_left_, width_, col_ = 0;
+struct Tile {
+  const float* w;  // [depth, kCols]
+  int64_t stride;
+  int depth;
+  float* copy;  // where to leave a dense copy of w, or null
 };
 
-// out[Rows, kCols] += x[Rows, depth] @ w[depth, kCols], where x's rows are kDepth apart.
+// The next slab, as the offsets of its cache lines. `pace` of them are fetched for each input.
+struct Ahead {
+  const float* slab;
+  const int64_t* lines;
+  int pace;
+};
+
+// sums[Rows, kCols] += x[Rows, depth] @ w, where x's rows are kDepth apart.
 template <int Rows>
-void multiply(const float* x, const float* w, int64_t w_stride, int depth, float* out,
-              int64_t out_stride, Prefetcher& prefetcher, int lines) {
-  Floats acc[Rows][kVectors];
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    for (int v = 0; v < kVectors; ++v) acc[r][v] = load(out + r * out_stride + v * kLanes);
-  }
-  Prefetcher ahead = prefetcher;  // in registers
-  for (int k = 0; k < depth; ++k) {
-    ahead.advance(lines);
-    Floats weights[kVectors];
-    for (int v = 0; v < kVectors; ++v) weights[v] = load(w + k * w_stride + v * kLanes);
+void multiply(const float* x, Tile tile, Ahead ahead, float* sums) {
+  Floats acc[Rows * kVectors];
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * kVectors; ++i) acc[i] = load(sums + i * kLanes);
+  int k = 0;
+  do {
+    for (int i = 0; i < ahead.pace; ++i) __builtin_prefetch(ahead.slab + *ahead.lines++, 0, 2);
+    Floats w[kVectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < kVectors; ++v) w[v] = load(tile.w + k * tile.stride + v * kLanes);
+    if (tile.copy) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) store(tile.copy + k * kCols + v * kLanes, w[v]);
+    }
 #pragma GCC unroll 6
     for (int r = 0; r < Rows; ++r) {
-      for (int v = 0; v < kVectors; ++v) acc[r][v] += weights[v] * x[r * kDepth + k];
+      const float factor = x[r * kDepth + k];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) acc[r * kVectors + v] += w[v] * factor;
     }
-  }
-  prefetcher = ahead;
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    for (int v = 0; v < kVectors; ++v) store(out + r * out_stride + v * kLanes, acc[r][v]);
-  }
+  } while (++k < tile.depth);
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * kVectors; ++i) store(sums + i * kLanes, acc[i]);
 }
 
 constexpr decltype(&multiply<1>) kMultiply[kRows] = {multiply<1>, multiply<2>, multiply<3>,
                                                      multiply<4>, multiply<5>, multiply<6>};
 
-struct Block {
-  int64_t row, rows, col, cols;
-};
+// One block of the output at a time.
+class Block {
+ public:
+  Block(int64_t height, int64_t width)
+      : sums_(height * width), lines_(kDepth * ceil_div(width, kLine)) {}
 
-// Sums one block of the output in `sums`, as tiles of [rows, kCols], and then writes it out.
-void product(const LinearArgs& args, const Block& block, float* sums) {
-  const int64_t rows = block.rows, stride = args.weight.col_stride, groups = ceil_div(rows, kRows);
-  const int lines = int(ceil_div(ceil_div(kCols, kLine), groups));
-  alignas(64) float x[kBlockRows * kDepth], panel[kDepth * kCols];
-  std::fill_n(sums, rows * round_up(block.cols, kCols), 0.f);
-  for (int64_t k = 0; k < args.x.cols; k += kDepth) {
-    const int depth = int(std::min<int64_t>(kDepth, args.x.cols - k));
-    for (int64_t r = 0; r < rows; ++r) {
-      const float* from = args.x.floats(block.row + r, k);
-      for (int i = 0; i < depth; ++i) x[r * kDepth + i] = from[i * args.x.col_stride];
+  void compute(const LinearArgs& args, int64_t row, int rows, int64_t col, int cols) {
+    const int64_t stride = args.weight.col_stride, inputs = args.x.cols;
+    list_lines(stride, cols);
+    std::fill_n(sums_.data(), rows * round_up(cols, kCols), 0.f);
+    alignas(64) float x[kBlockRows * kDepth];
+    for (int64_t k = 0; k < inputs; k += kDepth) {
+      const int depth = int(std::min<int64_t>(kDepth, inputs - k));
+      for (int r = 0; r < rows; ++r) gather(args.x, row + r, k, depth, x + r * kDepth);
+      const float* slab = args.weight.floats(col, k);
+      const float* next = k + 2 * kDepth <= inputs ? slab + kDepth * stride : slab;
+      accumulate(x, rows, {slab, stride, depth, nullptr}, cols, next);
     }
-    const float* w = args.weight.floats(block.col, k);
-    Prefetcher ahead(w + depth * stride, stride, std::min<int64_t>(kDepth, args.x.cols - k - depth),
-                     block.cols);
-    for (int64_t j = 0; j < block.cols; j += kCols) {
-      // Rows of the weight often collide in L1, so a tile that is read again is copied first.
-      const int64_t cols = std::min<int64_t>(kCols, block.cols - j);
-      const bool copied = groups > 1 || cols < kCols;
-      if (cols < kCols) std::fill_n(panel, depth * kCols, 0.f);
-      for (int i = 0; copied && i < depth; ++i) {
-        const float* from = w + i * stride + j;
-        if (cols < kCols) {
-          std::copy_n(from, cols, panel + i * kCols);
-        } else {
-          for (int v = 0; v < kCols; v += kLanes) store(panel + i * kCols + v, load(from + v));
+    for (int r = 0; r < rows; ++r) {
+      for (int j = 0; j < cols; j += kCols) {
+        const float* sums = &sums_[j * rows + r * kCols];
+        float* out = args.out.floats(row + r, col + j);
+        const int n = std::min(kCols, cols - j);
+        if (!args.bias) std::copy_n(sums, n, out);
+        for (int i = 0; args.bias && i < n; ++i) out[i] = sums[i] + args.bias[col + j + i];
+      }
+    }
+  }
+
+ private:
+  static void gather(const Matrix& x, int64_t row, int64_t k, int depth, float* to) {
+    const float* from = x.floats(row, k);
+    if (x.col_stride == 1 && depth == kDepth) {
+      for (int i = 0; i < kDepth; i += kLanes) store(to + i, load(from + i));
+      for (int i = 0; i < kDepth; i += kLine) __builtin_prefetch(from + kDepth + i, 0, 2);
+    } else {
+      for (int i = 0; i < depth; ++i) to[i] = from[i * x.col_stride];
+    }
+  }
+
+  void list_lines(int64_t stride, int cols) {
+    count_ = 0;
+    for (int k = 0; k < kDepth; ++k) {
+      for (int j = 0; j < cols; j += kLine) lines_[count_++] = k * stride + j;
+    }
+  }
+
+  void accumulate(const float* x, int rows, Tile slab, int cols, const float* next) {
+    const int groups = int(ceil_div(rows, kRows)), calls = groups * int(ceil_div(cols, kCols));
+    const int per_input = count_ / kDepth;
+    alignas(64) float panel[kDepth * kCols];
+    int fetched = 0, owed = 0;  // spreads the lines evenly over the calls, as Bresenham would
+    for (int j = 0; j < cols; j += kCols) {
+      // The weight's rows often collide in L1, so the first group leaves a copy for the others.
+      const Tile dense{panel, kCols, slab.depth, nullptr};
+      Tile tile{slab.w + j, slab.stride, slab.depth, groups > 1 ? panel : nullptr};
+      if (cols - j < kCols) {
+        std::fill_n(panel, kDepth * kCols, 0.f);
+        for (int k = 0; k < tile.depth; ++k) {
+          std::copy_n(tile.w + k * tile.stride, cols - j, panel + k * kCols);
         }
+        tile = dense;
       }
-      for (int64_t g = 0; g < groups; ++g) {
-        const int64_t first = rows * g / groups, last = rows * (g + 1) / groups;
-        kMultiply[last - first - 1](x + first * kDepth, copied ? panel : w + j,
-                                    copied ? kCols : stride, depth, sums + j * rows + first * kCols,
-                                    kCols, ahead, lines);
-      }
-    }
-  }
-  for (int64_t r = 0; r < rows; ++r) {
-    float* out = args.out.floats(block.row + r, block.col);
-    for (int64_t j = 0; j < block.cols; j += kCols) {
-      const float* sum = sums + j * rows + r * kCols;
-      for (int64_t i = 0; i < std::min<int64_t>(kCols, block.cols - j); ++i) {
-        out[j + i] = sum[i] + (args.bias ? args.bias[block.col + j + i] : 0);
+      for (int g = 0, r = 0; g < groups; ++g, tile = dense) {
+        int pace = 0;
+        for (owed += per_input; owed >= calls; owed -= calls) ++pace;
+        const int height = rows / groups + (g < rows % groups);
+        kMultiply[height - 1](x + r * kDepth, tile, {next, &lines_[fetched], pace},
+                              &sums_[j * rows + r * kCols]);
+        r += height, fetched += pace * kDepth;
       }
     }
   }
-}
+
+  Buffer<float> sums_;  // tiles of [rows, kCols]
+  Buffer<int64_t> lines_;
+  int count_ = 0;
+};
 
 }  // namespace
 
@@ -125,12 +147,12 @@ void linear_by_input(const LinearArgs& args, int threads) {
   const int64_t height = ceil_div(rows, ceil_div(rows, kBlockRows));
   const int64_t width = round_up(ceil_div(cols, round_up(ceil_div(cols, kStrip), threads)), kCols);
   const int64_t strips = ceil_div(cols, width);
-  const auto body = [&](Buffer<float>& sums, int64_t i) {
+  const auto body = [&](Block& block, int64_t i) {
     const int64_t row = i / strips * height, col = i % strips * width;
-    product(args, {row, std::min(height, rows - row), col, std::min(width, cols - col)},
-            sums.data());
+    block.compute(args, row, int(std::min(height, rows - row)), col,
+                  int(std::min(width, cols - col)));
   };
-  const auto make = [&] { return Buffer<float>(height * width); };
+  const auto make = [&] { return Block(height, width); };
   for_each_row(ceil_div(rows, height) * strips, width * args.x.cols, threads, make, body);
 }
 

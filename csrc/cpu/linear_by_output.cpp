@@ -12,8 +12,8 @@
 namespace normfast::NORMFAST_ISA {
 namespace {
 
-constexpr int kPanel = 2 * kLanes;            // rows of x in a tile
-constexpr int kCols = kLanes == 16 ? 12 : 6;  // rows of the weight in a tile: what registers hold
+constexpr int kPanel = 2 * kLanes;           // rows of x in a tile
+constexpr int kCols = kLanes == 16 ? 8 : 6;  // rows of the weight in a tile: what registers hold
 constexpr int kBlockRows = 64, kBlockDepth = 1024;  // a packed block of x, which stays in L2
 constexpr int kLine = 16;                           // floats in a cache line
 
