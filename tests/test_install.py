@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -92,6 +93,24 @@ print(normfast.__file__, normfast.ops.backend.select(torch.device("cpu")).name, 
     path, backend, torch = python(code, executable=install(tmp_path), cwd=tmp_path).split()
     assert Path(path).is_relative_to(tmp_path / "env") and backend == "cpu"
     assert torch == sys.modules["torch"].__version__ and (tmp_path / "run/report.html").is_file()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("version", ["oldest", "newest"])
+def test_the_range_of_transformers(tmp_path, version):
+    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    (allowed,) = (need for need in needs if need.startswith("transformers>="))
+    wanted = allowed.replace(">=", "==") if version == "oldest" else allowed
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--target", tmp_path, wanted], check=True
+    )
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert python("import transformers as t; print(t.__file__)", env=environment).startswith(
+        str(tmp_path)
+    )
+    suites = [f"tests/{name}" for name in ("hf", "decoding", "train", "rewards", "test_formats.py")]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not full", *suites]
+    subprocess.run(command, cwd=ROOT, env=environment, check=True)
 
 
 @pytest.mark.full
