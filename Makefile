@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-NATIVE := $(shell find csrc -type f)
+NATIVE := $(shell find csrc tests/gpu/host -type f ! -name CMakeLists.txt)
 
 .PHONY: run test test-full lint format bench
 
@@ -32,6 +32,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 # Each stamp stands for an editable install with that extra.
-.venv/package .venv/dev .venv/bench: pyproject.toml setup.py constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
+.venv/package .venv/dev .venv/bench: pyproject.toml setup.py constraints.txt CMakeLists.txt $(shell find csrc -type f) | $(BIN)/pip
 	$(INSTALL) --editable ".$(if $(filter package,$(@F)),,[$(@F)])"
 	touch $@

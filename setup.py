@@ -1,7 +1,8 @@
-"""Builds the native module with CMake and ninja. The package's metadata is in pyproject.toml."""
+"""Builds the native modules with CMake and ninja. The package's metadata is in pyproject.toml."""
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,14 +10,18 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        device = ext.name.removeprefix("normfast._")
+        folder = Path(self.build_temp, device)
         configure = [
             "cmake",
             f"-S{Path(__file__).resolve().parent}",
-            f"-B{self.build_temp}",
+            f"-B{folder}",
+            f"-DNORMFAST_DEVICE={device}",
             "--fresh",  # pip's build tools move between runs, and CMake's cache remembers them
             "-GNinja",
             "-DCMAKE_BUILD_TYPE=Release",
@@ -25,8 +30,12 @@ class CMakeBuild(build_ext):
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
-        subprocess.run(configure, check=True)
-        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+        for command in (configure, ["cmake", "--build", str(folder)]):
+            if subprocess.run(command).returncode:
+                raise CompileError(f"could not build {ext.name}: see CMake's output above")
 
 
-setup(ext_modules=[Extension("normfast._cpu", sources=[])], cmdclass={"build_ext": CMakeBuild})
+modules = [Extension("normfast._cpu", sources=[])]
+if shutil.which(os.environ.get("CUDACXX", "nvcc")):  # optional: Triton serves if this fails
+    modules.append(Extension("normfast._cuda", sources=[], optional=True))
+setup(ext_modules=modules, cmdclass={"build_ext": CMakeBuild})

@@ -1,18 +1,56 @@
+import os
+from contextlib import nullcontext
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from normfast.ops import backend as backends
 from normfast.ops.cpu import BUILDS
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=60,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+CPU_BACKENDS = ["reference", "baseline", "avx2", "avx512"]
+
+
+def pytest_addoption(parser):
+    add = parser.addoption
+    add("--device", default="cpu", choices=["cpu", "cuda", "pretend"], help="where tensors live")
+    add("--backend", action="append", help="run only the conformance suite, on these back ends")
+    add("--effort", type=float, default=1.0, help="scales the suite's draws, rows and examples")
+
+
+def pytest_configure(config):
+    device, chosen = config.option.device, config.option.backend or []
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=max(4, round(60 * config.option.effort**0.5)),
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+    if device == "pretend":
+        from tests.gpu import pretend
+
+        pretend.install()
+    elif device == "cpu" and "triton" in chosen:
+        os.environ["TRITON_INTERPRET"] = "1"
+    elif device == "cpu" and "cuda" in chosen:
+        from tests.gpu import emulation
+
+        emulation.install()
+        backends._BEST_FIRST["cpu"] += ("cuda",)
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = metafunc.config.option.backend or CPU_BACKENDS
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.backend:
+        items[:] = [item for item in items if "backend" in item.fixturenames]
 
 
 @pytest.fixture(autouse=True)
@@ -20,16 +58,28 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["reference", "baseline", "avx2", "avx512"])
-def backend(request, monkeypatch):
-    """Each back end and instruction set in turn."""
-    if request.param == "reference":
-        monkeypatch.setenv("NORMFAST_BACKEND", "reference")
-    elif request.param in BUILDS:
+@pytest.fixture
+def device(request):
+    return torch.device(request.config.option.device)
+
+
+@pytest.fixture
+def backend(request, monkeypatch, device):
+    """Each back end and instruction set in turn, with new tensors made on its device."""
+    if request.param in BUILDS:
         monkeypatch.setenv("NORMFAST_CPU_ISA", request.param)
-    else:
+    elif request.param in CPU_BACKENDS[1:]:
         pytest.skip(f"this CPU lacks {request.param}")
-    return request.param
+    else:
+        monkeypatch.setenv("NORMFAST_BACKEND", request.param)
+    with nullcontext() if device.type == "cpu" else device:
+        yield request.param
+
+
+@pytest.fixture
+def scaled(request):
+    """scaled(full, least): a count for this run's --effort."""
+    return lambda full, least: max(least, round(full * request.config.option.effort))
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"])

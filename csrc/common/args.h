@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cfloat>
+#include <cmath>
 #include <cstdint>
+
+#include "common/portable.h"
 
 namespace normfast {
 
@@ -11,17 +14,26 @@ constexpr int kChunk = 256;
 
 enum class Dtype : int { f32, f16, bf16 };
 
-constexpr int size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : 2; }
+NORMFAST_INLINE int size_of(Dtype dtype) { return dtype == Dtype::f32 ? 4 : 2; }
+
+NORMFAST_INLINE float largest_finite(Dtype dtype) {
+  return dtype == Dtype::f16 ? 65504.f : dtype == Dtype::bf16 ? 0x1.fep127f : FLT_MAX;
+}
+
+// The nearest positive normal float, so that neither 0 nor -inf times it is a NaN.
+NORMFAST_INLINE float positive_float(double x) {
+  return x < FLT_MIN ? FLT_MIN : x < FLT_MAX ? float(x) : FLT_MAX;
+}
 
 struct Matrix {
   void* data;
   Dtype dtype;
   int64_t rows, cols, row_stride, col_stride;
 
-  void* at(int64_t row, int64_t col) const {
+  NORMFAST_INLINE void* at(int64_t row, int64_t col) const {
     return static_cast<char*>(data) + (row * row_stride + col * col_stride) * size_of(dtype);
   }
-  float* floats(int64_t row, int64_t col) const {
+  NORMFAST_INLINE float* floats(int64_t row, int64_t col) const {
     return static_cast<float*>(data) + row * row_stride + col * col_stride;
   }
 };
@@ -30,7 +42,8 @@ struct Matrix {
 struct Filters {
   double temperature, top_k, top_p, min_p;
 
-  bool valid() const {
+  NORMFAST_INLINE float divisor() const { return temperature ? positive_float(temperature) : 1; }
+  NORMFAST_INLINE bool valid() const {
     return temperature >= 0 && temperature <= DBL_MAX && top_k >= 0 && top_p >= 0 && top_p <= 1 &&
            min_p >= 0 && min_p <= 1;
   }
@@ -40,16 +53,19 @@ struct BatchFilters {
   Filters shared;
   const Filters* per_row;  // overrides `shared` unless null
 
-  const Filters& operator[](int64_t row) const { return per_row ? per_row[row] : shared; }
+  NORMFAST_INLINE Filters operator[](int64_t row) const { return per_row ? per_row[row] : shared; }
 };
 
 struct SampleArgs {
   Matrix logits;
   BatchFilters filters;
   const int64_t* seeds;
-  int64_t step;
-  int64_t* tokens;  // -1 for a row with no distribution
-  float* logprobs;  // or null
+  int64_t host_step;
+  const int64_t* device_step;  // overrides `host_step` unless null
+  int64_t* tokens;             // -1 for a row with no distribution
+  float* logprobs;             // or null
+
+  NORMFAST_INLINE int64_t step() const { return device_step ? *device_step : host_step; }
 };
 
 struct FilterArgs {
@@ -64,10 +80,29 @@ struct BeamArgs {
   const float* beam_scores;  // for each of those rows
   int64_t beams, candidates;
   bool normalize;
-  const int64_t* banned;  // sorted ids, which score -inf once the row is normalised
+  const int64_t* banned;  // a few ids, which score -inf once the row is normalised
   int64_t banned_count;
   float* scores;  // these three: [B, candidates]
   int64_t *parents, *tokens;
+
+  // How many of its best tokens each row must offer.
+  NORMFAST_INLINE int64_t offers() const {
+    return candidates + banned_count < logits.cols ? candidates + banned_count : logits.cols;
+  }
+  NORMFAST_INLINE bool valid(int64_t row, float max) const {
+    return max < INFINITY && (max > -INFINITY || !normalize) && beam_scores[row] < INFINITY;
+  }
+  NORMFAST_INLINE bool is_banned(int32_t id) const {
+    for (int64_t i = 0; i < banned_count; ++i) {
+      if (banned[i] == id) return true;
+    }
+    return false;
+  }
+  NORMFAST_INLINE void emit(int64_t prompt, int64_t place, double score, int32_t beam,
+                            int32_t token) const {
+    const int64_t i = prompt * candidates + place;
+    scores[i] = float(score), parents[i] = beam, tokens[i] = token;
+  }
 };
 
 // Kept apart, so that large logits do not round away the sum's digits.

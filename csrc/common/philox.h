@@ -3,13 +3,15 @@
 
 #include <cstdint>
 
+#include "common/portable.h"
+
 namespace normfast {
 
 struct Philox {
   uint32_t word[4];
 };
 
-inline Philox philox(Philox counter, uint64_t key) {
+NORMFAST_INLINE Philox philox(Philox counter, uint64_t key) {
   uint32_t k0 = uint32_t(key), k1 = uint32_t(key >> 32);
   for (int round = 0; round < 10; ++round, k0 += 0x9E3779B9u, k1 += 0xBB67AE85u) {
     const uint32_t* c = counter.word;
@@ -25,13 +27,13 @@ inline Philox philox(Philox counter, uint64_t key) {
 struct Stream {
   uint64_t seed, step;
 
-  Philox block(uint32_t race, uint32_t index) const {
+  NORMFAST_INLINE Philox block(uint32_t race, uint32_t index) const {
     return philox({{index, race, uint32_t(step), uint32_t(step >> 32)}}, seed);
   }
 };
 
 // Strictly inside (0, 1), and finest near 0, where a race's long shots win.
-inline float open_unit(uint32_t word) {
+NORMFAST_INLINE float open_unit(uint32_t word) {
   const float u = (float(word) + 0.5f) * 0x1p-32f;
   return u < 1 ? u : 1 - 0x1p-24f;
 }

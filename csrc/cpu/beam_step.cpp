@@ -8,16 +8,6 @@
 namespace normfast::NORMFAST_ISA {
 namespace {
 
-struct Candidate {
-  double score;  // wide, so that a large beam score does not round its tokens into ties
-  int32_t beam, token;
-
-  bool operator<(const Candidate& other) const {
-    if (score != other.score) return score > other.score;
-    return beam != other.beam ? beam < other.beam : token < other.token;
-  }
-};
-
 double log_sum_exp(const Ranking& row) {
   const Softmax softmax(row.max(), 1);
   double total = 0;
@@ -32,16 +22,15 @@ double log_sum_exp(const Ranking& row) {
 
 // Writes the row's n best tokens to `out`. False if the row is not valid.
 bool offer(const BeamArgs& args, Ranking& row, int64_t r, int64_t n, Candidate* out) {
-  const bool finite = row.read(args.logits, r), empty = row.max() == -kInf;
-  if (!(finite || (empty && !args.normalize)) || !(args.beam_scores[r] < kInf)) return false;
+  row.read(args.logits, r);
+  if (!args.valid(r, row.max())) return false;
   const double shift = args.beam_scores[r] - (args.normalize ? log_sum_exp(row) : 0);
   const int32_t beam = int32_t(r % args.beams);
   int64_t found = 0;
   const auto add = [&](float logit, int32_t id) {
-    const bool banned = std::binary_search(args.banned, args.banned + args.banned_count, id);
-    out[found++] = {banned ? -kInf : logit + shift, beam, id};
+    out[found++] = {args.is_banned(id) ? -kInf : logit + shift, beam, id};
   };
-  if (!empty) row.for_each(row.best(n), add);
+  if (row.max() > -kInf) row.for_each(row.best(n), add);
   for (int32_t id = 0; found < n; ++id) {
     if (row.logit(id) == -kInf) add(-kInf, id);
   }
@@ -52,7 +41,7 @@ bool offer(const BeamArgs& args, Ranking& row, int64_t r, int64_t n, Candidate* 
 
 int64_t beam_step(const BeamArgs& args, int threads) {
   const int64_t rows = args.logits.rows, vocab = args.logits.cols, wanted = args.candidates;
-  const int64_t n = std::min(vocab, wanted + args.banned_count);
+  const int64_t n = args.offers();
   const Buffer<Candidate> offers(rows * n);
   FirstBadRow bad;
   const auto body = [&](Ranking& row, int64_t r) {
@@ -65,9 +54,7 @@ int64_t beam_step(const BeamArgs& args, int threads) {
     Candidate* best = &offers[b * args.beams * n];
     std::partial_sort(best, best + wanted, best + args.beams * n);
     for (int64_t i = 0; i < wanted; ++i) {
-      args.scores[b * wanted + i] = float(best[i].score);
-      args.parents[b * wanted + i] = best[i].beam;
-      args.tokens[b * wanted + i] = best[i].token;
+      args.emit(b, i, best[i].score, best[i].beam, best[i].token);
     }
   }
   return -1;

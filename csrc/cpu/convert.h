@@ -37,10 +37,6 @@ inline Halves to_f16(Floats x) {
 }
 #endif
 
-constexpr float largest_finite(Dtype dtype) {
-  return dtype == Dtype::f16 ? 65504.f : dtype == Dtype::bf16 ? 0x1.fep127f : FLT_MAX;
-}
-
 // `width` floats of a row from column `col` on, with -inf past the row's end. They are read in
 // place where that is possible, and otherwise staged in `buffer`. `width` is whole vectors.
 inline const float* read_span(const Matrix& m, int64_t row, int64_t col, int width, float* buffer) {

@@ -1,45 +1,10 @@
-// Where top-k, top-p and min-p cut a row of logits, found without sorting it.
-//
-// Tokens rank by logit, and lower ids first among equals. Every filter keeps a prefix of that
-// order, so each is a Cutoff, and several together are the strictest of them.
+// Where top-k and top-p cut a row of logits, found without sorting it.
 #pragma once
-
-#include <climits>
 
 #include "cpu/convert.h"
 #include "cpu/parallel.h"
 
 namespace normfast::NORMFAST_ISA {
-
-struct Cutoff {
-  float logit = -FLT_MAX;     // by default, every finite logit
-  int32_t last_id = INT_MAX;  // of the tokens that equal `logit`
-
-  // For one token or a vector of them.
-  template <class Logit, class Id>
-  auto keeps(Logit x, Id id) const {
-    return (x > logit) | ((x == logit) & (id <= last_id));
-  }
-
-  bool keeps_all() const { return logit == -FLT_MAX && last_id == INT_MAX; }
-
-  // Whether this one keeps less.
-  bool operator<(const Cutoff& other) const {
-    return logit > other.logit || (logit == other.logit && last_id < other.last_id);
-  }
-};
-
-// Floats as integers in the same order, with -0 and +0 as one.
-inline uint32_t to_key(float x) {
-  x += 0.f;
-  const auto word = load<uint32_t>(&x);
-  return word ^ (uint32_t(int32_t(word) >> 31) | 0x80000000u);
-}
-
-inline float from_key(uint32_t key) {
-  const uint32_t word = key >> 31 ? key ^ 0x80000000u : ~key;
-  return load<float>(&word);
-}
 
 // A threshold in [low, high] that k of the values reach, or up to k + slack, or more only through
 // ties; `low` if there is none. It bisects the floats' bits, and each step is a branch-free count.
@@ -128,12 +93,6 @@ class Ranking {
       if (logits_[i] == threshold && --n == 0) return {threshold, ids_[i]};
     }
     return {};
-  }
-
-  Cutoff min_p(double min_p, double temperature) const {
-    if (min_p == 0) return {};
-    const double edge = std::max<double>(max_ + temperature * std::log(min_p), -FLT_MAX);
-    return {float(edge) < edge ? std::nextafter(float(edge), kInf) : float(edge)};
   }
 
   // The fewest tokens of `pool` that hold the share p of its mass, in fp64: a radix select, which

@@ -1,18 +1,11 @@
-// Truncated sampling with no sort: one read of the row from memory, and a few from the cache.
-//
-// A token is drawn by two races, one among chunks and one within the winner. Top-p is by
-// rejection: the token stands if the mass ranked above it is under p, and if not, the tokens above
-// it are the field for the next draw. So the nucleus's edge need not be found, and yet the draw is
-// exact. normfast/ops/reference.py is the plain twin, and draws the same tokens.
-#include "common/philox.h"
+// Sampling and filtering: one read of a row from memory, and a few from the cache.
+// common/draw.h has the method.
+#include "common/draw.h"
 #include "cpu/kernels.h"
 #include "cpu/ranking.h"
 
 namespace normfast::NORMFAST_ISA {
 namespace {
-
-// Bounds the error of an fp32 mass, as a share of the whole. Closer calls are made in fp64.
-constexpr double kMassError = 2e-5;
 
 // Gumbel-max, as the highest weight / Exp(1). Unlike an inverse CDF, it seldom changes its winner
 // when the weights change by a rounding error. `weights` is padded with zeros to a multiple of 4.
@@ -41,48 +34,18 @@ class Sampler {
 
   Ranking row;
 
-  int32_t draw(const Filters& filters, Stream stream, float* logprob) {
-    if (filters.temperature == 0) {
-      if (logprob) *logprob = 0;
-      return row.argmax();
-    }
-    const Softmax softmax(row.max(), filters.temperature);
-    weighed_ = {kInf};
-    const double total = logprob ? weigh(softmax, {}) : 0;
-    const int32_t token = filters.top_p == 0 ? row.argmax() : truncated(filters, softmax, stream);
-    if (logprob) {
-      *logprob = (double(row.logit(token)) - row.max()) / filters.temperature - std::log(total);
-    }
-    return token;
+  // Starts on the row that has just been read.
+  void begin(double temperature) { softmax_ = {row.max(), temperature}, weighed_ = {kInf}; }
+
+  double at_most_above(float logit) const {
+    double mass = -softmax_(splat(logit))[0];
+    for (int c = 0; c < row.chunks(); ++c) mass += row.chunk_max(c) >= logit ? mass_[c] : 0.f;
+    return mass;
   }
 
- private:
-  int32_t truncated(const Filters& filters, Softmax softmax, Stream stream) {
-    const Cutoff top_k = row.top_k(filters.top_k);
-    Cutoff field = std::min(top_k, row.min_p(filters.min_p, filters.temperature));
-    if (filters.top_p == 1) return propose(softmax, field, stream, 0);
-
-    const double total = weigh(softmax, top_k);
-    const double surely_in = (filters.top_p - kMassError) * total;
-    const double surely_out = (filters.top_p + kMassError) * total;
-    for (uint32_t round = 0;; ++round) {
-      const int32_t token = propose(softmax, field, stream, round);
-      const float logit = row.logit(token);
-      // At most the rest of the chunks that reach it ranks above the token. That settles most.
-      double bound = -softmax(splat(logit))[0];
-      for (int c = 0; c < row.chunks(); ++c) bound += row.chunk_max(c) >= logit ? mass_[c] : 0.f;
-      if (bound < surely_in) return token;
-
-      field = {logit, token - 1};
-      const double above = weigh(softmax, field);
-      if (above == 0 || above < surely_in) return token;
-      if (above > surely_out) continue;
-      if (row.top_p(filters.top_p, filters.temperature, top_k).keeps(logit, token)) return token;
-    }
-  }
-
-  int32_t propose(Softmax softmax, Cutoff field, Stream stream, uint32_t round) {
-    weigh(softmax, field);
+  int32_t propose(Cutoff field, Stream stream, uint32_t round) {
+    const Softmax softmax = softmax_;
+    weigh(field);
     const int c = race(mass_.data(), row.chunks(), stream, 2 * round);
     float weights[kChunk];
     for (int i = 0; i < kChunk; i += kLanes) {
@@ -92,10 +55,10 @@ class Sampler {
     return c * kChunk + race(weights, kChunk, stream, 2 * round + 1);
   }
 
-  // Sets each chunk's mass to that of its tokens in `field`, and returns the total.
-  double weigh(Softmax softmax, Cutoff field) {
+  double weigh(Cutoff field) {
     if (!(field < weighed_ || weighed_ < field)) return total_;
     weighed_ = field;
+    const Softmax softmax = softmax_;
     double total = 0;
     for (int c = 0; c < row.chunks(); ++c) {
       const float* x = row.chunk(c);
@@ -117,20 +80,12 @@ class Sampler {
     return total_ = total;
   }
 
+ private:
+  Softmax softmax_{0, 1};
   Buffer<float> mass_;
   Cutoff weighed_;  // the field that mass_ and total_ are of
   double total_ = 0;
 };
-
-Cutoff find_cutoff(Ranking& row, const Filters& filters, int64_t at_least) {
-  if (filters.temperature == 0 || filters.top_p == 0) return row.best(at_least);
-  const Cutoff top_k = row.top_k(filters.top_k ? std::max<double>(filters.top_k, at_least) : 0);
-  Cutoff cutoff = std::min(top_k, row.min_p(filters.min_p, filters.temperature));
-  if (filters.top_p < 1) {
-    cutoff = std::min(cutoff, row.top_p(filters.top_p, filters.temperature, top_k));
-  }
-  return at_least > 1 ? std::max(cutoff, row.best(at_least)) : cutoff;
-}
 
 }  // namespace
 
@@ -142,9 +97,11 @@ int64_t sample(const SampleArgs& args, int threads) {
       args.tokens[r] = -1;
       return bad.report(r);
     }
-    const Stream stream{uint64_t(args.seeds[r]), uint64_t(args.step)};
-    float* logprob = args.logprobs ? args.logprobs + r : nullptr;
-    args.tokens[r] = sampler.draw(args.filters[r], stream, logprob);
+    const Stream stream{uint64_t(args.seeds[r]), uint64_t(args.step())};
+    float logprob = 0;
+    sampler.begin(args.filters[r].temperature);
+    args.tokens[r] = draw(sampler, args.filters[r], stream, args.logprobs != nullptr, logprob);
+    if (args.logprobs) args.logprobs[r] = logprob;
   };
   for_each_row(args.logits.rows, vocab, threads, [&] { return Sampler(vocab); }, body);
   return bad.get();
@@ -156,11 +113,10 @@ int64_t filter_logits(const FilterArgs& args, int threads) {
   const Floats largest = splat(largest_finite(args.out.dtype));
   FirstBadRow bad;
   const auto body = [&](Ranking& row, int64_t r) {
-    const Filters& filters = args.filters[r];
+    const Filters filters = args.filters[r];
     if (!filters.valid() || !row.read(args.logits, r)) return bad.report(r);
     const Cutoff cutoff = find_cutoff(row, filters, args.min_tokens_to_keep);
-    const float divisor =
-        filters.temperature ? std::clamp<double>(filters.temperature, FLT_MIN, FLT_MAX) : 1;
+    const float divisor = filters.divisor();
     for (int c = 0; c < row.chunks(); ++c) {
       if (row.chunk_max(c) < cutoff.logit) {
         write_span(args.out, r, c * kChunk, kChunk, [](int) { return splat(-kInf); });

@@ -11,11 +11,12 @@
 #include <immintrin.h>
 #endif
 
+#include "common/order.h"
+
 namespace normfast::NORMFAST_ISA {
 
 constexpr int kLanes = NORMFAST_LANES;
 constexpr float kInf = __builtin_inff();
-constexpr double kLog2e = 1.4426950408889634;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // as a mask: 0 or -1
@@ -122,9 +123,7 @@ inline Doubles exp2(Doubles t) {
 struct Softmax {
   float max, scale;
 
-  // The scale stays finite and positive, so that neither 0 nor -inf times it is a NaN.
-  Softmax(float max, double temperature)
-      : max(max), scale(std::clamp<double>(kLog2e / temperature, FLT_MIN, FLT_MAX)) {}
+  Softmax(float max, double temperature) : max(max), scale(positive_float(kLog2e / temperature)) {}
 
   Floats operator()(Floats x) const { return exp2((x - max) * scale); }
 };

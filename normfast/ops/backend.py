@@ -1,40 +1,61 @@
 """Which code serves a tensor: the best that its device has, or what the environment forces."""
 
 import functools
+import importlib
 import os
 import warnings
 
 import torch
 
+from normfast.ops.filters import Filters
 from normfast.ops.reference import Reference
 
 _NAMES = ("cpu", "cuda", "triton", "reference")
+_BEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 
 def select(device: torch.device) -> Reference:
     """The back end for tensors on `device`."""
     environ = os.environ
-    return _select(device.type, environ.get("NORMFAST_BACKEND"), environ.get("NORMFAST_CPU_ISA"))
+    return _select(device, environ.get("NORMFAST_BACKEND"), environ.get("NORMFAST_CPU_ISA"))
+
+
+def candidates(device: torch.device) -> tuple[str, ...]:
+    """The names of the fused back ends that could serve `device`, the best first."""
+    return _BEST_FIRST.get(device.type, ())
+
+
+def load(name: str, device: torch.device, isa: str | None = None) -> Reference:
+    """That back end, once it has shown that it launches on `device`."""
+    kind = getattr(importlib.import_module(f"normfast.ops.{name}"), name.title())
+    kernels: Reference = kind(isa) if name == "cpu" else kind()
+    logits = torch.zeros(1, 2, dtype=torch.float32, device=device)
+    seeds = torch.zeros(1, dtype=torch.int64, device=device)
+    kernels.sample(logits, Filters((1.0, 0.0, 1.0, 0.0), None), seeds, 0, False)
+    return kernels
 
 
 @functools.cache
-def _select(device: str, forced: str | None, isa: str | None) -> Reference:
+def _select(device: torch.device, forced: str | None, isa: str | None) -> Reference:
     if forced == "reference":
         return Reference()
     if forced and forced not in _NAMES:
         raise ValueError(f"NORMFAST_BACKEND must be one of {', '.join(_NAMES)}, got {forced!r}")
-    if forced and not forced == device == "cpu":
-        raise ValueError(f"NORMFAST_BACKEND={forced} is not available for {device} tensors")
-    if device != "cpu":
-        cause = f"normfast has no kernels for {device}"
-    else:
+    interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
+    if forced and forced not in candidates(device) and not interpreted:
+        raise ValueError(f"NORMFAST_BACKEND={forced} is not available for {device.type} tensors")
+    chosen, faults = Reference(), []
+    for name in (forced,) if forced else candidates(device):
         try:
-            from normfast.ops.cpu import Cpu
-        except ImportError as error:
-            cause = f"normfast's CPU kernels did not load ({error}); `pip install` builds them"
-            if forced or isa:
-                raise ValueError(cause) from error
-        else:
-            return Cpu(isa)
-    warnings.warn(f"{cause}. Using the slower plain-torch reference.", stacklevel=2)
-    return Reference()
+            chosen = load(name, device, isa)
+            break
+        except Exception as error:  # a missing module, an old driver, a compiler that fails...
+            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            if forced or (isa and name == "cpu"):
+                variable = f"NORMFAST_BACKEND={forced}" if forced else f"NORMFAST_CPU_ISA={isa}"
+                raise ValueError(f"{variable} is not available: {cause}") from error
+            faults.append(f"its {name} kernels did not load ({cause})")
+    if faults or chosen.name == "reference":
+        causes = " and ".join(faults) or f"it has no kernels for {device.type}"
+        warnings.warn(f"normfast is using its {chosen.name} back end: {causes}", stacklevel=2)
+    return chosen

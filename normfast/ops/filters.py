@@ -29,7 +29,7 @@ def flaw(row: Tensor) -> str:
 
 class Filters(NamedTuple):
     shared: Sequence[float]  # temperature, top_k, top_p and min_p
-    per_row: Tensor | None  # the same as [B, 4], in place of `shared`
+    per_row: Tensor | None  # the same as a dense [B, 4], in place of `shared`
 
     def table(self, logits: Tensor) -> Tensor:
         if self.per_row is not None:
@@ -73,5 +73,10 @@ def make_filters(logits: Tensor, *settings: Setting) -> Filters:
     if not per_row:
         return Filters(shared, None)
     dtype, device = widest_float(logits.device), logits.device
-    columns = [torch.as_tensor(value, dtype=dtype, device=device) for value in settings]
-    return Filters([0.0] * 4, torch.stack([c.detach().expand(len(logits)) for c in columns], -1))
+    columns = [  # filled on the device: a copy from the host could not be captured in a graph
+        value.detach().to(device, dtype).expand(len(logits))
+        if isinstance(value, Tensor)
+        else logits.new_full(logits.shape[:1], float(value), dtype=dtype)
+        for value in settings
+    ]
+    return Filters([0.0] * 4, torch.stack(columns, -1))

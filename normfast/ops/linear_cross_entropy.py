@@ -16,7 +16,7 @@ from normfast.ops import backend
 from normfast.ops.library import define, require_floats, require_shape, require_vocab
 from normfast.ops.targets import flatten_targets, normalize, screen, weigh
 
-_CHUNK_LOGITS = 1 << 24
+_CPU_CHUNK_LOGITS, _CHUNK_LOGITS = 1 << 24, 1 << 28
 _CHUNK_ALIGN = 64  # rows; fewer leave the matrix products waiting on memory
 
 
@@ -46,7 +46,12 @@ def _kernel(
     kernels, vocab = backend.select(hidden.device), len(head)
     targets, stray = screen(targets, ignore_index, vocab)
     d_hidden, d_head, d_bias, losses = _results(hidden, head, needs)
-    live = ((targets >= 0) & ((weights != 0) | needs[3])).nonzero()[:, 0]
+    counts = (targets >= 0) & ((weights != 0) | needs[3])
+    if hidden.is_cpu:
+        live = counts.nonzero()[:, 0]
+    else:  # finding the rows that count would cost a sync, so the others are only made harmless
+        live, targets = torch.arange(len(counts), device=counts.device), targets.where(counts, -1)
+        hidden = hidden.where(counts[:, None], 0)
     buffer = kernels.empty(hidden, min(chunk_size, len(live)), vocab)
     # Gradients are made at unit scale, where fp16 keeps them, and scaled in fp32.
     unit = weights.abs().amax().clamp(min=1e-30) if len(live) else 1.0
@@ -164,15 +169,16 @@ def linear_scaled_cross_entropy(
 ) -> Tensor:
     """`scaled_cross_entropy(linear(hidden, head_weight, bias), ...)`, a chunk of rows at a time.
 
-    It costs three matrix products, two if the head is frozen, and none for rows that are ignored
-    or weigh zero. With reduction="none", a trainable head costs a fourth.
+    It costs three matrix products, two if the head is frozen, and on a CPU none for rows that
+    are ignored or weigh zero. With reduction="none", a trainable head costs a fourth.
 
     Args:
         hidden: [..., H] in fp32, fp16 or bf16. Autocast applies as it does to `linear`.
         head_weight: [V, H].
         targets, weights, ignore_index, reduction, temperature: as for `scaled_cross_entropy`.
         bias: [V], or None.
-        chunk_size: the rows whose logits are held at once; about 16M logits' worth by default.
+        chunk_size: the rows whose logits are held at once. By default they are about 16M logits on
+            a CPU, and 256M elsewhere.
     """
     hidden, head, bias = _checked(hidden, head_weight, bias)
     shape = hidden.shape[:-1]
@@ -180,7 +186,8 @@ def linear_scaled_cross_entropy(
         hidden, targets, weights, ignore_index, reduction, temperature
     )
     if chunk_size is None:
-        chunk_size = max(1, _CHUNK_LOGITS // head.shape[0] // _CHUNK_ALIGN) * _CHUNK_ALIGN
+        logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _CHUNK_LOGITS
+        chunk_size = max(1, logits // head.shape[0] // _CHUNK_ALIGN) * _CHUNK_ALIGN
     else:
         require_integer("chunk_size", chunk_size, 1)
     summed, rows = reduction != "none", hidden.reshape(targets.shape[0], head.shape[1])

@@ -23,6 +23,11 @@ class Scoring(NamedTuple):
     bias: Tensor | None = None  # [H, L], for each head and place in the row
 
 
+def invalid_beams(logits: Tensor, beam_scores: Tensor, normalize: bool) -> Tensor:
+    top = logits.amax(-1)
+    return ~((top.isfinite() if normalize else top < torch.inf) & (beam_scores < torch.inf))
+
+
 def beam_fault(logits: Tensor, beam_scores: Tensor, index: int) -> ValueError:
     """Why the beam at this flat index cannot be ranked."""
     row, beam = divmod(index, logits.shape[1])
@@ -115,8 +120,7 @@ class Reference:
         self, logits: Tensor, beam_scores: Tensor, count: int, normalize: bool, banned: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """[B, K, V] logits and fp32 [B, K] scores to [B, count] scores, beams and tokens."""
-        top, vocab = logits.amax(-1), logits.shape[2]
-        valid = (top.isfinite() if normalize else top < torch.inf) & (beam_scores < torch.inf)
+        valid, vocab = ~invalid_beams(logits, beam_scores, normalize), logits.shape[2]
         if logits.is_cpu and not valid.all():
             raise beam_fault(logits, beam_scores, int(valid.byte().argmin()))
         wide = logits.to(widest_float(logits.device))

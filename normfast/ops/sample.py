@@ -10,6 +10,7 @@ from torch import Tensor
 from normfast.arguments import require_integer
 from normfast.ops import backend
 from normfast.ops.filters import Filters, Setting, make_filters
+from normfast.ops.fused import dense
 from normfast.ops.library import (
     define,
     require_floats,
@@ -32,7 +33,7 @@ def _sample_kernel(
 ) -> tuple[Tensor, Tensor]:
     at = step if device_step is None else device_step
     return backend.select(logits.device).sample(
-        logits, Filters(shared, per_row), seeds, at, logprobs
+        logits, Filters(shared, dense(per_row)), seeds, at, logprobs
     )
 
 
@@ -45,7 +46,9 @@ def _sample_fake(logits: Tensor, *arguments: object) -> tuple[Tensor, Tensor]:
 def _filter_kernel(
     logits: Tensor, shared: Sequence[float], per_row: Tensor | None, at_least: int
 ) -> Tensor:
-    return backend.select(logits.device).filter_logits(logits, Filters(shared, per_row), at_least)
+    return backend.select(logits.device).filter_logits(
+        logits, Filters(shared, dense(per_row)), at_least
+    )
 
 
 # The seeds are an input, so the op is pure, and a compiled graph is as random as they are.

@@ -9,7 +9,7 @@ import normfast
 
 def distribution(row, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """[V] probabilities, and which tokens are kept."""
-    x = row.double().numpy()
+    x = row.cpu().double().numpy()
     order = np.argsort(-x, kind="stable")
     order = order[np.isfinite(x[order])]
     if temperature == 0:
@@ -29,7 +29,7 @@ def assert_exact_draws(row, draws, **settings):
     """No draw is outside the kept set, and chi-square holds over bins that expect 20 or more."""
     probabilities, kept = distribution(row, **settings)
     tokens = normfast.sample(row.expand(draws, -1), seeds=torch.arange(draws), **settings)
-    counts = np.bincount(tokens, minlength=len(row))
+    counts = np.bincount(tokens.cpu(), minlength=len(row))
     assert counts[~kept].sum() == 0
     order = np.argsort(probabilities)[-kept.sum() :]
     expected = draws * probabilities[order]

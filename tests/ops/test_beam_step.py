@@ -49,20 +49,29 @@ def test_dead_beams_come_last(backend):
     assert beams[0].tolist() == [2] * 4 + [1] * 4 + [0] * 4 and (scores[0, 8:] == -inf).all()
 
 
+def assert_refused(row, message, logits, beam_scores, **settings):
+    """An error on the CPU. Elsewhere that row, and no other, has NaN scores and tokens of -1."""
+    if logits.is_cpu:
+        with pytest.raises(ValueError, match=message):
+            beam_step(logits, beam_scores, 4, **settings)
+    else:
+        scores, _, tokens = beam_step(logits, beam_scores, 4, **settings)
+        marked = (torch.arange(len(logits)) == row)[:, None].expand(-1, 4)
+        assert torch.equal(scores.isnan(), marked) and torch.equal(tokens == -1, marked)
+
+
 @pytest.mark.parametrize(("value", "cause"), [(nan, "NaN"), (inf, r"\+inf"), (-inf, "only -inf")])
 def test_a_bad_beam_is_named(backend, value, cause):
     logits = torch.zeros(2, 3, 300)
     logits[1, 2] = -inf
     logits[1, 2, 299] = value
-    with pytest.raises(ValueError, match=f"row 1, beam 2 .*{cause}"):
-        beam_step(logits, torch.zeros(2, 3), 4)
+    assert_refused(1, f"row 1, beam 2 .*{cause}", logits, torch.zeros(2, 3))
     if value == -inf:
         assert beam_step(logits, torch.zeros(2, 3), 600, normalize=False)[0].eq(0).all()
     else:
-        with pytest.raises(ValueError, match=f"row 1, beam 2 .*{cause}"):
-            beam_step(logits, torch.zeros(2, 3), 4, normalize=False)
-        with pytest.raises(ValueError, match="row 0, beam 1 of beam_scores"):
-            beam_step(torch.zeros(1, 2, 5), torch.tensor([[0, value]]), 1)
+        assert_refused(1, f"row 1, beam 2 .*{cause}", logits, torch.zeros(2, 3), normalize=False)
+        beam_scores = torch.tensor([[0, value]])
+        assert_refused(0, "row 0, beam 1 of beam_scores", torch.zeros(1, 2, 5), beam_scores)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import mmap
+from functools import partial
 
 import pytest
 import torch
@@ -17,6 +18,17 @@ def eager(logits, targets, weights, reduction="mean", temperature=1.0):
     losses = losses.view(targets.shape) * weights
     count = (targets != -100).sum().clamp(min=1)
     return {"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[reduction]
+
+
+def assert_stray(loss, target):
+    """An error on the CPU, and elsewhere a NaN."""
+    targets = torch.tensor([0, target])
+    if targets.is_cpu:
+        with pytest.raises(ValueError, match=f"target {target} in row 1"):
+            loss(targets)
+    else:
+        assert loss(targets, reduction="none").isnan().tolist() == [False, True]
+        assert loss(targets).isnan()
 
 
 @given(
@@ -73,10 +85,13 @@ def test_inplace_misuse_raises(backend, shape):
 
 
 @pytest.mark.parametrize("inplace", [False, True])
-def test_offsets_beyond_32_bits(backend, inplace):
+def test_offsets_beyond_32_bits(backend, inplace, device):
     vocab, stride = 1000, 2**31 + 8
-    untouched = mmap.mmap(-1, 2 * (2 * stride + vocab))
-    logits = torch.frombuffer(untouched, dtype=torch.bfloat16).as_strided((3, vocab), (stride, 1))
+    if device.type == "cpu":  # pages that are never touched cost nothing
+        memory = torch.frombuffer(mmap.mmap(-1, 2 * (2 * stride + vocab)), dtype=torch.bfloat16)
+    else:
+        memory = torch.empty(2 * stride + vocab, dtype=torch.bfloat16)
+    logits = memory.as_strided((3, vocab), (stride, 1))
     alone = logits.copy_(torch.randn(3, vocab)).contiguous()
     results = []
     for rows in (logits.requires_grad_(), alone.requires_grad_()):
@@ -107,8 +122,8 @@ def test_masked_logits_are_fine_and_a_nan_is_not_hidden(backend):
 
 @pytest.mark.parametrize("target", [9, -1, 2**32 + 1])
 def test_a_stray_target_is_an_error(backend, target):
-    with pytest.raises(ValueError, match=f"target {target} in row 1"):
-        scaled_cross_entropy(torch.zeros(2, 9), torch.tensor([0, target]), torch.ones(2))
+    loss = partial(scaled_cross_entropy, torch.zeros(2, 9), weights=torch.ones(2))
+    assert_stray(loss, target)
 
 
 @pytest.mark.parametrize(

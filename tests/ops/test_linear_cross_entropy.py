@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
@@ -6,7 +8,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from normfast import linear_scaled_cross_entropy
-from tests.ops.test_cross_entropy import eager
+from tests.ops.test_cross_entropy import assert_stray, eager
 
 
 def fused(hidden, head, bias, weights, targets, **settings):
@@ -64,22 +66,23 @@ def test_nothing_to_learn_is_zero_and_attached(backend, rows, reduction):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_autocast_matches_eager(backend, bias):
+def test_autocast_matches_eager(backend, bias, device):
     tensors, targets = problem()
     tensors[2] = tensors[2] if bias else None
     ours, theirs = (
-        passes(torch.autocast("cpu", torch.bfloat16)(loss), tensors, targets)
+        passes(torch.autocast(device.type, torch.bfloat16)(loss), tensors, targets)
         for loss in (fused, unfused)
     )
     for a, b in zip(ours, theirs, strict=True):
         assert a.dtype == torch.float32 and (a - b).norm() < 0.01 * b.norm()
 
 
-def test_bf16_error_does_not_grow_with_the_chunks(backend):
-    tensors, targets = problem((8192,), 16, 64)
+def test_bf16_error_does_not_grow_with_the_chunks(backend, scaled):
+    rows = scaled(8192, 256)
+    tensors, targets = problem((rows,), 16, 64)
     tensors = [x.bfloat16() for x in tensors]
     exact = passes(unfused, [x.double() for x in tensors], targets)
-    one, many = (passes(fused, tensors, targets, chunk_size=size) for size in (8192, 32))
+    one, many = (passes(fused, tensors, targets, chunk_size=size) for size in (rows, rows // 256))
     for truth, a, b in zip(exact, one, many, strict=True):
         assert (b - truth).norm() <= 1.25 * (a - truth).norm() + 1e-6 * truth.norm()
 
@@ -87,8 +90,7 @@ def test_bf16_error_does_not_grow_with_the_chunks(backend):
 @pytest.mark.parametrize("target", [301, -1, 2**32 + 1])
 def test_a_stray_target_is_an_error(backend, target):
     tensors, _ = problem((2,))
-    with pytest.raises(ValueError, match=f"target {target} in row 1"):
-        fused(*tensors, torch.tensor([0, target]))
+    assert_stray(partial(fused, *tensors), target)
 
 
 def test_mismatched_tensors_are_named():

@@ -28,18 +28,31 @@ def kept(logits, **settings):
     return normfast.filter_logits(logits, **settings).isfinite()
 
 
-def drawn(row, **settings):
-    return set(normfast.sample(row.expand(2000, -1), **settings).tolist())
+@pytest.fixture
+def drawn(scaled):
+    rows = scaled(2000, 32)
+    return lambda row, **settings: set(normfast.sample(row.expand(rows, -1), **settings).tolist())
+
+
+def assert_refused(rows, message, op, logits, **settings):
+    """An error on the CPU. Elsewhere those rows, and no others, are -1 or all NaN."""
+    if logits.is_cpu:
+        with pytest.raises(ValueError, match=message):
+            op(logits, **settings)
+    else:
+        result = op(logits, **settings)
+        marked = result == -1 if result.dim() == 1 else result.isnan().all(-1)
+        assert marked.nonzero()[:, 0].tolist() == rows
 
 
 @st.composite
 def problems(draw):
     """Rows with ties, holes and offsets, at sizes around a vector's and a chunk's edges."""
-    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
+    torch.manual_seed(draw(st.integers(0, 2**31)))
     vocab = draw(st.sampled_from([1, 2, 7, 16, 63, 255, 256, 257, 1000, 4099]))
-    logits = torch.randn(6, vocab, generator=generator) * draw(st.sampled_from([0.01, 1, 4, 30]))
+    logits = torch.randn(6, vocab) * draw(st.sampled_from([0.01, 1, 4, 30]))
     logits = logits.round() if draw(st.booleans()) else logits
-    holes = torch.rand(6, vocab, generator=generator) < draw(st.sampled_from([0, 0.5, 0.99]))
+    holes = torch.rand(6, vocab) < draw(st.sampled_from([0, 0.5, 0.99]))
     holes[:, draw(st.integers(0, vocab - 1))] = False
     settings = {
         "temperature": draw(st.sampled_from([1.0, 0.0, 0.3, 2.5])),
@@ -61,8 +74,8 @@ def test_the_kept_set_is_that_of_a_sort_and_draws_stay_in_it(backend, dtype, pro
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_draws_follow_the_distribution(backend, dtype, settings):
-    draws = 4_000 if backend == "reference" else 100_000
+def test_draws_follow_the_distribution(backend, dtype, settings, scaled):
+    draws = scaled(4_000 if backend == "reference" else 100_000, 100)
     assert_exact_draws((2 * torch.randn(777)).to(dtype), draws, **settings)
 
 
@@ -75,20 +88,37 @@ def gpt2_logits():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("backend", ["baseline", "avx2", "avx512"], indirect=True)
 @pytest.mark.parametrize("settings", [{"top_p": 0.95}, {"top_k": 50}], ids=str)
-def test_draws_follow_the_distribution_on_gpt2(backend, dtype, gpt2_logits, settings):
+def test_draws_follow_the_distribution_on_gpt2(
+    backend, dtype, gpt2_logits, settings, device, scaled
+):
+    draws = scaled(200 if backend == "reference" else 50_000, 100)  # the reference sorts each row
     for row in gpt2_logits:
-        assert_exact_draws(row.to(dtype), 50_000, **settings)
+        assert_exact_draws(row.to(device, dtype), draws, **settings)
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_every_back_end_draws_the_same_tokens(backend, dtype, settings, monkeypatch):
-    logits, seeds = (3 * torch.randn(64, 3001)).to(dtype), torch.randint(-(2**63), 2**63 - 1, (64,))
+def test_every_back_end_draws_the_same_tokens(backend, dtype, settings, monkeypatch, scaled):
+    logits = (3 * torch.randn(scaled(64, 6), 3001)).to(dtype)
+    seeds = torch.randint(-(2**63), 2**63 - 1, logits.shape[:1])
     arguments = settings | {"seeds": seeds, "step": 2**40 + 3}
     tokens = normfast.sample(logits, **arguments)
     monkeypatch.setenv("NORMFAST_BACKEND", "reference")
     assert torch.equal(tokens, normfast.sample(logits, **arguments))
+
+
+@pytest.mark.parametrize("vocab", [50_257, 262_144 + 259])
+def test_large_vocabularies_in_unaligned_rows(backend, vocab, monkeypatch):
+    logits = (4 * torch.randn(2, vocab + 2)).bfloat16()[:, 1:-1]
+    logits[0, -1] = 30
+    settings = {"top_k": torch.tensor([0, 50]), "top_p": 0.9}
+    seeds = {"seeds": torch.arange(2)}
+    filtered = normfast.filter_logits(logits[1:], top_k=50, top_p=0.9)
+    tokens = normfast.sample(logits, **settings, **seeds)
+    monkeypatch.setenv("NORMFAST_BACKEND", "reference")
+    assert torch.equal(filtered, normfast.filter_logits(logits[1:], top_k=50, top_p=0.9))
+    assert tokens[0] == vocab - 1
+    assert torch.equal(tokens, normfast.sample(logits, **settings, **seeds))
 
 
 @pytest.mark.parametrize("at_least", [1, 5])
@@ -109,27 +139,22 @@ def test_filters_agree_with_transformers(backend, at_least):
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("column", [0, 300, 600])
 @pytest.mark.parametrize("cause", ["NaN", r"\+inf", "only -inf"])
-def test_a_bad_row_is_named(backend, dtype, op, column, cause):
-    logits = torch.randn(80, 601, dtype=dtype)
+def test_a_bad_row_is_named(backend, dtype, op, column, cause, scaled):
+    logits = torch.randn(scaled(80, 5), 601, dtype=dtype)
     if cause == "only -inf":
-        logits[[3, 70]] = -inf
+        logits[[3, -1]] = -inf
     else:
-        logits[[3, 70], column] = nan if cause == "NaN" else inf
+        logits[[3, -1], column] = nan if cause == "NaN" else inf
     for settings in ({}, {"top_k": 5}, {"top_p": 0.9}, {"temperature": 0}):
-        with pytest.raises(ValueError, match=f"row 3 .*{cause}"):
-            op(logits, **settings)
+        assert_refused([3, len(logits) - 1], f"row 3 .*{cause}", op, logits, **settings)
 
 
 def test_off_the_cpu_a_bad_row_gives_minus_one(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     logits = torch.tensor([[0, nan], [-inf, 1], [-inf, -inf], [inf, 0]])
     filters = normfast.ops.filters.make_filters(logits, 1.0, 0, 0.9, 0.0)
-    assert Reference().sample(logits, filters, torch.arange(4), 0, False)[0].tolist() == [
-        -1,
-        1,
-        -1,
-        -1,
-    ]
+    tokens, _ = Reference().sample(logits, filters, torch.arange(4), 0, False)
+    assert tokens.tolist() == [-1, 1, -1, -1]
 
 
 # Seeds whose first random word in the race named lies within 16 of 0, or of 2**32.
@@ -140,28 +165,32 @@ EXTREME_SEEDS = {
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-def test_one_finite_logit_wins_at_the_extremes_of_the_random_number(backend, dtype, settings):
+def test_one_finite_logit_wins_at_the_extremes_of_the_random_number(
+    backend, dtype, settings, scaled
+):
     for race, seeds in EXTREME_SEEDS.items():
         low, high = race_words(torch.tensor(seeds), torch.tensor(0), race, 1)[:, 0]
         assert low < 16 and high >= 2**32 - 16
     seeds = torch.tensor([seed for pair in EXTREME_SEEDS.values() for seed in pair])
-    for token in (0, 1, 256, 50_256):
-        logits = torch.full((len(seeds), 50_257), -inf, dtype=dtype)
+    vocab = scaled(50_257, 601)
+    for token in (0, 1, 256, vocab - 1):
+        logits = torch.full((len(seeds), vocab), -inf, dtype=dtype)
         logits[:, token] = torch.finfo(dtype).min
         assert (normfast.sample(logits, seeds=seeds, **settings) == token).all()
 
 
-def test_top_k_keeps_every_tie(backend):
+def test_top_k_keeps_every_tie(backend, drawn, scaled):
     row = torch.tensor([5, 5, 1], dtype=torch.bfloat16)
     assert kept(row[None], top_k=1).tolist() == [[True, True, False]]
     assert drawn(row, top_k=1) == {0, 1}
     assert kept(torch.zeros(2, 50_257), top_k=50).all()
-    assert_exact_draws(torch.zeros(600), 4000, top_k=50)
+    assert_exact_draws(torch.zeros(600), scaled(4000, 100), top_k=50)
 
 
-def test_temperature_for_each_row(backend):
-    logits = torch.tensor([-inf, 1, 2]).expand(2000, 3)
-    tokens = normfast.sample(logits, temperature=torch.tensor([0.0, 1.0]).repeat(1000))
+def test_temperature_for_each_row(backend, scaled):
+    temperature = torch.tensor([0.0, 1.0]).repeat(scaled(1000, 30))
+    logits = torch.tensor([-inf, 1, 2]).expand(len(temperature), 3)
+    tokens = normfast.sample(logits, temperature=temperature)
     assert set(tokens[::2].tolist()) == {2}
     assert set(tokens[1::2].tolist()) == {1, 2}
 
@@ -173,7 +202,7 @@ def test_greedy_takes_the_lowest_id_among_equals(backend):
 
 
 @pytest.mark.parametrize("temperature", [1e-300, 1e-30, 1e30, 1e300])
-def test_extreme_temperatures(backend, dtype, temperature):
+def test_extreme_temperatures(backend, dtype, temperature, drawn):
     row = torch.tensor([1, -inf, 3, 2], dtype=dtype)
     assert drawn(row, temperature=temperature) == ({2} if temperature < 1 else {0, 2, 3})
     assert kept(row[None], temperature=temperature).tolist() == [[True, False, True, True]]
@@ -191,8 +220,7 @@ def test_extreme_temperatures(backend, dtype, temperature):
 def test_a_bad_setting_is_refused(backend, op, name, value):
     with pytest.raises(ValueError, match=name):
         op(torch.zeros(2, 5), **{name: value})
-    with pytest.raises(ValueError, match=f"{name}.*row 1"):
-        op(torch.zeros(2, 5), **{name: torch.tensor([1, value])})
+    assert_refused([1], f"{name}.*row 1", op, torch.zeros(2, 5), **{name: torch.tensor([1, value])})
 
 
 @pytest.mark.parametrize(
@@ -214,7 +242,7 @@ def test_a_bad_argument_is_named(logits, arguments, message):
 
 
 @pytest.mark.parametrize(("top_p", "count"), [(0, 1), (0.5, 2), (0.5 + 1e-9, 3), (1, 4)])
-def test_top_p_among_equals(backend, top_p, count):
+def test_top_p_among_equals(backend, top_p, count, drawn):
     assert kept(torch.ones(1, 4), top_p=top_p)[0].tolist() == [i < count for i in range(4)]
     assert drawn(torch.ones(4), top_p=top_p) == set(range(count))
 
@@ -239,8 +267,8 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_view_is_as_its_copy(backend, dtype, view):
-    whole = torch.randn(4, 19, 1031, dtype=dtype)
+def test_a_view_is_as_its_copy(backend, dtype, view, scaled):
+    whole = torch.randn(4, 19, scaled(1031, 9), dtype=dtype)
     original, logits = whole.clone(), VIEWS[view](whole)
     settings = {"top_k": 40, "top_p": 0.9}
     for op, extra in zip(OPS, ({"seeds": torch.arange(2 * len(logits))[::2]}, {}), strict=True):
@@ -250,27 +278,29 @@ def test_a_view_is_as_its_copy(backend, dtype, view):
     assert torch.equal(whole, original)
 
 
-def test_a_seeded_row_ignores_its_batch_and_the_threads(backend, set_threads):
-    logits, seeds = torch.randn(64, 5000), torch.arange(64)
-    for step in range(8):
+def test_a_seeded_row_ignores_its_batch_and_the_threads(backend, set_threads, scaled):
+    logits = torch.randn(scaled(64, 7), 5000)
+    seeds = torch.arange(len(logits))
+    for step in range(scaled(8, 2)):
         alone = normfast.sample(logits[5:6], top_p=0.9, seeds=seeds[5:6], step=step)
         for threads in (1, 2):
             set_threads(threads)
             assert normfast.sample(logits, top_p=0.9, seeds=seeds, step=step)[5] == alone
 
 
-def test_sources_of_randomness(backend):
+def test_sources_of_randomness(backend, device):
     logits, seeds = torch.zeros(8, 1000), torch.arange(8)
     torch.manual_seed(1)
     first, second = normfast.sample(logits), normfast.sample(logits)
     assert not torch.equal(first, second)
-    assert torch.equal(first, normfast.sample(logits, generator=torch.Generator().manual_seed(1)))
+    generator = torch.Generator("cuda" if device.type == "cuda" else "cpu").manual_seed(1)
+    assert torch.equal(first, normfast.sample(logits, generator=generator))
     steps = [normfast.sample(logits, seeds=seeds, step=s) for s in (3, torch.tensor([3]), 4)]
     assert torch.equal(steps[0], steps[1]) and not torch.equal(steps[0], steps[2])
 
 
-def test_logprobs_are_after_temperature_and_before_truncation(backend, dtype):
-    logits = (3 * torch.randn(32, 2000) - 100).to(dtype)
+def test_logprobs_are_after_temperature_and_before_truncation(backend, dtype, scaled):
+    logits = (3 * torch.randn(scaled(32, 4), 2000) - 100).to(dtype)
     tokens, logprobs = normfast.sample(
         logits, temperature=0.7, top_k=20, top_p=0.9, return_logprobs=True
     )

@@ -1,0 +1,101 @@
+"""The best continuations of a prompt's beams: each offers its best, and a merge ranks them."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from normfast._kernels import ranking
+from normfast._kernels.convert import INF, nan, softmax_scale, wide
+from normfast._kernels.ranking import CHUNK
+from normfast._kernels.sample import weigh
+
+
+@triton.jit(do_not_specialize=["normalize", "banned_count", "n"])
+def offer(
+    logits: Any,
+    row_stride: Any,
+    col_stride: Any,
+    vocab: Any,
+    scratch: Any,
+    per_row: Any,
+    temperature: tl.float64,
+    top_k: tl.float64,
+    top_p: tl.float64,
+    min_p: tl.float64,
+    beam_scores: Any,
+    normalize: Any,
+    banned: Any,
+    banned_count: Any,
+    n: Any,
+    scores: Any,
+    tokens: Any,
+    TILE: tl.constexpr,
+) -> None:
+    """A beam's n best tokens, in order of id. One that is not valid offers NaNs."""
+    r = tl.program_id(0).to(tl.int64)
+    row = ranking.open_row(logits, row_stride, col_stride, vocab, scratch, r)
+    top, shift = ranking.row_max(row), tl.load(beam_scores + r).to(tl.float64)
+    lanes = tl.arange(0, CHUNK)
+    valid = (top < INF) & ((top > -INF) | (normalize == 0)) & (shift < INF)
+    if valid:
+        if normalize != 0:
+            every = tl.full([], -ranking.FLT_MAX, tl.float32)
+            total = weigh(row, (top, softmax_scale(wide(1))), every, ranking.EVERY_ID, TILE)
+            shift -= top.to(tl.float64) + tl.log(total)
+        logit, last_id = ranking.best(row, top, n, TILE)
+        count, first, taken = ranking.list_chunks(row, logit), 0, 0
+        while first < count:
+            _, ids, x = ranking.read_listed(row, first, count, TILE)
+            kept = (ranking.keeps(logit, last_id, x, ids) & (ids < vocab)).to(tl.int32)
+            sizes = tl.sum(kept, 1)
+            places = taken + (tl.cumsum(sizes, 0) - sizes)[:, None] + tl.cumsum(kept, 1) - 1
+            tl.store(tokens + r * n + places, ids, kept != 0)
+            taken += tl.sum(sizes, 0)
+            first += TILE
+    tl.debug_barrier()
+    done = 0
+    while done < n:
+        at = done + lanes
+        offered = tl.load(tokens + r * n + at, valid & (at < n), 0)
+        totals = ranking.read(row, offered, at < n).to(tl.float64) + shift
+        if banned is not None:
+            i = 0
+            while i < banned_count:
+                totals = tl.where(offered == tl.load(banned + i), -INF, totals)
+                i += 1
+        tl.store(scores + r * n + at, tl.where(valid, totals, nan()), at < n)
+        done += CHUNK
+
+
+@triton.jit(do_not_specialize=["n", "total", "count"])
+def merge(
+    scores: Any,
+    tokens: Any,
+    n: Any,
+    total: Any,
+    count: Any,
+    out_scores: Any,
+    out_beams: Any,
+    out_tokens: Any,
+    BLOCK: tl.constexpr,
+) -> None:
+    """An offer's place is the number of better ones. A prompt has `total`, n from each beam."""
+    blocks, lanes = (total + BLOCK - 1) // BLOCK, tl.arange(0, BLOCK)
+    prompt = (tl.program_id(0) // blocks).to(tl.int64)
+    own_at = tl.program_id(0) % blocks * BLOCK + lanes
+    own = tl.load(scores + prompt * total + own_at, own_at < total, 0.0)
+    places, spoiled, first = tl.zeros([BLOCK], tl.int32), 0, 0
+    while first < total:
+        at = first + lanes
+        other = tl.load(scores + prompt * total + at, at < total, -INF)
+        ahead = ranking.keeps(own[:, None], own_at[:, None] - 1, other[None, :], at[None, :])
+        places += tl.sum(ahead.to(tl.int32), 1)
+        spoiled += tl.sum((other != other).to(tl.int32), 0)
+        first += BLOCK
+    places = tl.where(spoiled > 0, own_at, places)
+    to, chosen = prompt * count + places, (own_at < total) & (places < count)
+    token = tl.load(tokens + prompt * total + own_at, chosen)
+    tl.store(out_scores + to, tl.where(spoiled > 0, nan(), own.to(tl.float32)), chosen)
+    tl.store(out_beams + to, own_at // n, chosen)
+    tl.store(out_tokens + to, tl.where(spoiled > 0, -1, token), chosen)

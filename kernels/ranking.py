@@ -1,0 +1,267 @@
+"""Where top-k and top-p cut a row of logits, found without sorting it. The twin of ranking.cuh.
+
+`summarize` reads the logits once, spread over many programs. A program to a row then lists the
+chunks that reach its cutoff, and reads only those again.
+
+A `row` is (logits, their stride, V, the number of chunks, scratch). The scratch holds four values
+for each chunk: its maximum, its sum of exponentials, the sampler's mass, and an entry of the list.
+A cutoff is (logit, last id): it keeps the higher logits, and the equal ones up to that id.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from normfast._kernels.convert import FLT_MAX, INF, LOG2E, softmax_scale, wide
+
+CHUNK = tl.constexpr(256)
+EVERY_ID = tl.constexpr(2**31 - 1)
+MAXIMA, SUMS, MASSES, LIST = (tl.constexpr(i) for i in range(4))
+# What a select weighs: chunks by their maxima, tokens by logit, their mass, or ties by id.
+BY_CHUNK, BY_TOKEN, BY_MASS, BY_ID = (tl.constexpr(i) for i in range(4))
+
+
+@triton.jit
+def open_row(
+    logits: Any, row_stride: Any, col_stride: Any, vocab: Any, scratch: Any, r: Any
+) -> Any:
+    chunks = (vocab + CHUNK - 1) // CHUNK
+    return logits + r * row_stride, col_stride, vocab, chunks, scratch + r * 4 * chunks
+
+
+@triton.jit
+def open_filters(per_row: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, r: Any) -> Any:
+    if per_row is not None:
+        at = per_row + 4 * r
+        filters = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
+    else:
+        filters = wide(temperature), wide(top_k), wide(top_p), wide(min_p)
+    return filters
+
+
+@triton.jit
+def is_valid(filters: Any, top: Any) -> Any:
+    temperature, top_k, top_p, min_p = filters
+    ranges = (temperature >= 0) & (temperature < INF) & (top_k >= 0) & (top_p >= 0) & (top_p <= 1)
+    return ranges & (min_p >= 0) & (min_p <= 1) & (tl.abs(top) < INF)
+
+
+@triton.jit
+def tile_of_grid(vocab: Any, TILE: tl.constexpr) -> Any:
+    """The row and the [TILE] chunks of a program that has one tile."""
+    tiles = (vocab + TILE * CHUNK - 1) // (TILE * CHUNK)
+    program = tl.program_id(0)
+    return (program // tiles).to(tl.int64), program % tiles * TILE + tl.arange(0, TILE)
+
+
+@triton.jit
+def slots(row: Any, kind: tl.constexpr, c: Any) -> Any:
+    return row[4] + kind * row[3] + c
+
+
+@triton.jit
+def summaries(row: Any, kind: tl.constexpr, c: Any, other: Any) -> Any:
+    return tl.load(slots(row, kind, c), c < row[3], other)
+
+
+@triton.jit
+def read(row: Any, ids: Any, mask: Any) -> Any:
+    """fp32 logits, with -inf where there are none."""
+    mask = mask & (ids < row[2])
+    return tl.where(mask, tl.load(row[0] + ids.to(tl.int64) * row[1], mask).to(tl.float32), -INF)
+
+
+@triton.jit
+def summarize(
+    logits: Any,
+    row_stride: Any,
+    col_stride: Any,
+    vocab: Any,
+    scratch: Any,
+    per_row: Any,
+    temperature: tl.float64,
+    top_k: tl.float64,
+    top_p: tl.float64,
+    min_p: tl.float64,
+    TILE: tl.constexpr,
+) -> None:
+    r, c = tile_of_grid(vocab, TILE)
+    row = open_row(logits, row_stride, col_stride, vocab, scratch, r)
+    scale = softmax_scale(open_filters(per_row, temperature, top_k, top_p, min_p, r)[0])
+    ids = c[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+    x = read(row, ids, ids < vocab)
+    top = tl.max(tl.where(x == x, x, INF), 1)  # a NaN counts as +inf, which spoils a row as well
+    total = tl.sum(tl.exp2((x - tl.maximum(top, -FLT_MAX)[:, None]) * scale), 1)
+    tl.store(slots(row, MAXIMA, c), top, c < row[3])
+    tl.store(slots(row, SUMS, c), total, c < row[3])
+
+
+@triton.jit
+def row_max(row: Any) -> Any:
+    top, first = tl.full([], -INF, tl.float32), 0
+    while first < row[3]:
+        top = tl.maximum(top, tl.max(summaries(row, MAXIMA, first + tl.arange(0, CHUNK), -INF), 0))
+        first += CHUNK
+    return top
+
+
+@triton.jit
+def list_chunks(row: Any, floor: Any) -> Any:
+    """List the chunks that reach `floor`, in order, and return their number."""
+    tl.debug_barrier()  # the last list has been read
+    count, first = 0, 0
+    while first < row[3]:
+        c = first + tl.arange(0, CHUNK)
+        live = (summaries(row, MAXIMA, c, -INF) >= floor) & (c < row[3])
+        tl.store(
+            slots(row, LIST, count + tl.cumsum(live.to(tl.int32), 0) - 1), c.to(tl.float32), live
+        )
+        count += tl.sum(live.to(tl.int32), 0)
+        first += CHUNK
+    tl.debug_barrier()
+    return count
+
+
+@triton.jit
+def read_listed(row: Any, first: Any, count: Any, TILE: tl.constexpr) -> Any:
+    """A tile of the list: its chunks, and [TILE, CHUNK] ids and logits. Spare ids are V or more."""
+    at = first + tl.arange(0, TILE)
+    c = tl.where(at < count, tl.load(slots(row, LIST, at), at < count, 0.0).to(tl.int32), row[3])
+    ids = c[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
+    return c, ids, read(row, ids, ids < row[2])
+
+
+@triton.jit
+def keeps(logit: Any, last_id: Any, x: Any, ids: Any) -> Any:
+    return (x > logit) | ((x == logit) & (ids <= last_id))
+
+
+@triton.jit
+def spare_bits(row: Any) -> Any:
+    """Keys leave out the bits that the dtype lacks, which spares a select half its passes."""
+    dtype: tl.constexpr = row[0].dtype.element_ty
+    return 16 * (dtype == tl.bfloat16) + 13 * (dtype == tl.float16)
+
+
+@triton.jit
+def to_key(row: Any, x: Any) -> Any:
+    """Floats as integers in the same order, with -0 and +0 as one."""
+    word = x.to(tl.int32, bitcast=True)
+    size = (word & 0x7FFFFFFF) >> spare_bits(row)
+    return tl.where(word < 0, -size, size)
+
+
+@triton.jit
+def from_key(row: Any, key: Any) -> Any:
+    size = (tl.abs(key) << spare_bits(row)).to(tl.float32, bitcast=True)
+    return tl.where(key < 0, -size, size)
+
+
+@triton.jit
+def tally(row: Any, items: Any, pivots: Any, BY: tl.constexpr, TILE: tl.constexpr) -> Any:
+    """For each of three pivots, the fp64 weight of the items whose key reaches it.
+
+    `items` is (their number of chunks, the row's maximum, an fp64 scale, the logit of the ties).
+    """
+    count, top, scale, tie = items
+    a, b, c, first = wide(0), wide(0), wide(0), 0
+    while first < count:
+        if BY == BY_CHUNK:
+            ids = first + tl.arange(0, CHUNK)
+            x, present = summaries(row, MAXIMA, ids, -INF), ids < count
+            first += CHUNK
+        else:
+            _, ids, x = read_listed(row, first, count, TILE)
+            present = ids < row[2]
+            first += TILE
+        keys = to_key(row, x)
+        if BY == BY_ID:
+            keys, present = -ids, present & (x == tie)
+        if BY == BY_MASS:
+            weights = tl.exp2((x.to(tl.float64) - top.to(tl.float64)) * scale)
+        else:
+            weights = present.to(tl.int32)
+        a += tl.sum(tl.where(keys >= pivots[0], weights, 0)).to(tl.float64)
+        b += tl.sum(tl.where(keys >= pivots[1], weights, 0)).to(tl.float64)
+        c += tl.sum(tl.where(keys >= pivots[2], weights, 0)).to(tl.float64)
+    return a, b, c
+
+
+@triton.jit
+def cross(
+    row: Any, items: Any, low: Any, high: Any, target: Any, BY: tl.constexpr, TILE: tl.constexpr
+) -> Any:
+    """The highest key in [low, high] at which the running weight reaches `target`, by quarters."""
+    lo, hi = low.to(tl.int64), high.to(tl.int64)
+    while lo < hi:
+        step = (hi - lo + 4) // 4
+        p0 = hi - step + 1
+        p1, p2 = tl.maximum(p0 - step, lo), tl.maximum(p0 - 2 * step, lo)
+        a, b, c = tally(row, items, (p0.to(tl.int32), p1.to(tl.int32), p2.to(tl.int32)), BY, TILE)
+        hi = tl.where(a >= target, hi, tl.where(b >= target, p0, tl.where(c >= target, p1, p2)) - 1)
+        lo = tl.where(a >= target, p0, tl.where(b >= target, p1, tl.where(c >= target, p2, lo)))
+    return lo.to(tl.int32)
+
+
+@triton.jit
+def kth(row: Any, top: Any, k: Any, TILE: tl.constexpr) -> Any:
+    """The k-th best logit, and the items listed. If k chunks reach a bound then so do k tokens."""
+    low, high = to_key(row, tl.full([], -INF, tl.float32)), to_key(row, top)
+    if k < row[3]:
+        low = cross(row, (row[3], top, wide(0), top), low, high, k, BY_CHUNK, TILE)
+    items = list_chunks(row, from_key(row, low)), top, wide(0), top
+    return from_key(row, cross(row, items, low, high, k, BY_TOKEN, TILE)), items
+
+
+@triton.jit
+def last_tie(
+    row: Any, items: Any, logit: Any, target: Any, BY: tl.constexpr, TILE: tl.constexpr
+) -> Any:
+    """The id at which the tokens that equal `logit` bring the running weight to `target`."""
+    count, top, scale, _ = items
+    key = to_key(row, logit)
+    above, through, _ = tally(row, items, (key + 1, key, key), BY, TILE)
+    each = (
+        tl.exp2((logit.to(tl.float64) - top.to(tl.float64)) * scale) if BY == BY_MASS else wide(1)
+    )
+    wanted = tl.maximum(tl.ceil((target - above) / each), wide(1))
+    last_id = tl.full([], EVERY_ID, tl.int32)
+    if wanted + 0.5 < (through - above) / each:
+        ties, zero = (count, top, scale, logit), tl.zeros([], tl.int32)
+        last_id = -cross(row, ties, zero - row[2], zero, wanted, BY_ID, TILE)
+    return last_id
+
+
+@triton.jit
+def best(row: Any, top: Any, n: Any, TILE: tl.constexpr) -> Any:
+    """The cutoff of exactly the n best tokens, with those at -inf if need be. n is at most V."""
+    logit, items = kth(row, top, wide(0) + n, TILE)
+    return logit, last_tie(row, items, logit, wide(0) + n, BY_TOKEN, TILE)
+
+
+@triton.jit
+def top_k_floor(row: Any, top: Any, k: Any, TILE: tl.constexpr) -> Any:
+    """The lowest logit that top-k keeps. No filter if k is 0."""
+    floor = tl.full([], -FLT_MAX, tl.float32)
+    if (k > 0) & (k < row[2]):
+        floor = tl.maximum(floor, kth(row, top, k, TILE)[0])
+    return floor
+
+
+@triton.jit
+def min_p_floor(top: Any, filters: Any) -> Any:
+    edge = tl.maximum(top.to(tl.float64) + filters[0] * tl.log(filters[3]), wide(-FLT_MAX))
+    near = edge.to(tl.float32)
+    higher = near.to(tl.int32, bitcast=True) + tl.where(near < 0, -1, 1)
+    return tl.where(near.to(tl.float64) < edge, higher.to(tl.float32, bitcast=True), near)
+
+
+@triton.jit
+def top_p_cutoff(row: Any, top: Any, filters: Any, floor: Any, TILE: tl.constexpr) -> Any:
+    """The fewest tokens from `floor` up that hold the share p of their mass, in fp64."""
+    scale = tl.minimum(wide(LOG2E) / filters[0], wide(1e308))
+    items, low = (list_chunks(row, floor), top, scale, top), to_key(row, floor)
+    target = filters[2] * tally(row, items, (low, low, low), BY_MASS, TILE)[0]
+    logit = from_key(row, cross(row, items, low, to_key(row, top), target, BY_MASS, TILE))
+    return logit, last_tie(row, items, logit, target, BY_MASS, TILE)

@@ -1,0 +1,125 @@
+"""The Triton back end: grids and scratch memory for the programs in kernels/."""
+
+import importlib
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from normfast.ops.filters import Filters
+from normfast.ops.fused import Fused
+from normfast.ops.reference import CHUNK, Scoring
+
+ranking, sample, beam_step, cross_entropy, attention = (
+    importlib.import_module(f"normfast._kernels.{name}")
+    for name in ("ranking", "sample", "beam_step", "cross_entropy", "attention")
+)
+
+_TILE = 16  # chunks that a program reads at once
+_NO_FILTERS = Filters((1.0, 0.0, 1.0, 0.0), None)
+
+
+def _launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
+    if programs:
+        with torch.cuda.device(first.get_device()):
+            kernel[(programs,)](first, *arguments, **options)
+
+
+class _Rows:
+    """[R, V] logits with their chunks summarised. Every ranking program starts with these."""
+
+    def __init__(self, logits: Tensor, filters: Filters) -> None:
+        self._rows, vocab = logits.shape
+        chunks = triton.cdiv(vocab, CHUNK)
+        self._tile = min(_TILE, triton.next_power_of_2(chunks))
+        self._tiles = triton.cdiv(chunks, self._tile)
+        scratch = logits.new_empty(self._rows, 4, chunks, dtype=torch.float32)
+        self._common = (logits, *logits.stride(), vocab, scratch, filters.per_row, *filters.shared)
+        self.by_tile(ranking.summarize)
+
+    def by_tile(self, kernel: Any, *arguments: Any) -> None:
+        options = {"TILE": self._tile, "num_warps": min(8, self._tile)}
+        _launch(kernel, self._rows * self._tiles, *self._common, *arguments, **options)
+
+    def by_row(self, kernel: Any, *arguments: Any) -> None:
+        options = {"TILE": self._tile, "num_warps": self._tile}
+        _launch(kernel, self._rows, *self._common, *arguments, **options)
+
+
+class Triton(Fused):
+    name = "triton"
+
+    def _sample(
+        self,
+        logits: Tensor,
+        filters: Filters,
+        seeds: Tensor,
+        step: int | Tensor,
+        tokens: Tensor,
+        logprobs: Tensor | None,
+    ) -> None:
+        steps = (step, None) if isinstance(step, int) else (0, step)
+        _Rows(logits, filters).by_row(sample.draw, seeds, *steps, tokens, logprobs)
+
+    def _filter(self, logits: Tensor, filters: Filters, at_least: int, out: Tensor) -> None:
+        rows, edges = _Rows(logits, filters), logits.new_empty(len(logits), dtype=torch.float32)
+        last_ids = torch.empty_like(edges, dtype=torch.int32)
+        rows.by_row(sample.find_cutoff, at_least, edges, last_ids)
+        rows.by_tile(sample.mask, edges, last_ids, out, torch.finfo(out.dtype).max)
+
+    def _beam_step(
+        self,
+        logits: Tensor,
+        beam_scores: Tensor,
+        normalize: bool,
+        banned: Tensor,
+        offers: int,
+        out: tuple[Tensor, Tensor, Tensor],
+    ) -> None:
+        scores = logits.new_empty(len(logits), offers, dtype=torch.float64)
+        tokens = torch.empty_like(scores, dtype=torch.int32)
+        bans = (banned if len(banned) else None, len(banned))
+        rows = _Rows(logits, _NO_FILTERS)
+        rows.by_row(beam_step.offer, beam_scores, int(normalize), *bans, offers, scores, tokens)
+        (prompts, count), total = out[0].shape, beam_scores.shape[1] * offers
+        programs = prompts * triton.cdiv(total, 64)
+        _launch(beam_step.merge, programs, scores, tokens, offers, total, count, *out, BLOCK=64)
+
+    def _loss(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        temperature: float,
+        normalizers: Tensor,
+        losses: Tensor | None,
+        scales: Tensor | None,
+        grad: Tensor | None,
+    ) -> None:
+        block = min(8192, max(256, triton.next_power_of_2(logits.shape[1])))
+        _launch(
+            *(cross_entropy.cross_entropy, len(logits), logits, *logits.stride(), logits.shape[1]),
+            *(targets, float(temperature), normalizers, losses, scales, grad),
+            0 if grad is None else grad.stride(0),
+            BLOCK=block,
+            num_warps=max(1, block // 512),
+        )
+
+    def _attend(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+        scoring: Scoring,
+        out: Tensor,
+    ) -> None:
+        (rows, heads, dim), capacity = queries.shape, slots.shape[1]
+        _launch(
+            *(attention.attention, rows * heads, queries, keys, values, slots, lengths),
+            *(scoring.bias, out, heads, keys.shape[1], dim, capacity, scoring.window or capacity),
+            *(float(scoring.scale), float(scoring.softcap) if scoring.softcap else None),
+            DIM=triton.next_power_of_2(dim),
+            SLOTS=32,
+        )

@@ -1,0 +1,165 @@
+"""A pretend GPU, for the code around the kernels. Its memory is the host's.
+
+Like CUDA it refuses to mix its tensors with the CPU's, and it counts each time the host would wait
+for it. A captured graph replays the same operations on the same memory, with none of the Python.
+"""
+
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from normfast.ops import backend
+from normfast.ops.cuda import Cuda
+from tests.gpu import emulation
+
+aten = torch.ops.aten
+NAME = "pretend"
+_INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+_WAITING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+
+
+class State:
+    syncs = 0
+    replays = 0
+    recording = None  # the steps of the graph being captured
+
+
+def _sync(cause):
+    if State.recording is not None:
+        raise RuntimeError(f"operation not permitted when stream is capturing: {cause}")
+    State.syncs += 1
+
+
+class Remote(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, host):
+        layout = {"strides": host.stride(), "storage_offset": host.storage_offset()}
+        self = cls._make_wrapper_subclass(
+            cls, host.shape, **layout, dtype=host.dtype, device=f"{NAME}:0"
+        )
+        self.host = host
+        return self
+
+    def __repr__(self):
+        return f"Remote({self.host})"
+
+    def data_ptr(self):
+        return self.host.data_ptr()
+
+    def tolist(self):
+        return self.cpu().tolist()
+
+    @property
+    def data(self):
+        return Remote(self.host)
+
+    @data.setter
+    def data(self, other):
+        self.host = other.host
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return _run(op, *args, **kwargs or {})
+
+
+def _check(op, args, kwargs, leaves):
+    tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    local = [x for x in tensors if not isinstance(x, Remote) and x.dim()]
+    if op.overloadpacket in _INDEXING:
+        masks = [x for x in args[1] if x is not None and x.dtype == torch.bool]
+        if not isinstance(args[0], Remote):
+            raise RuntimeError("indices should be either on cpu or on the same device")
+        if len(args) > 2 and any(x is args[2] for x in local):
+            raise RuntimeError(f"{op}: the values are on the CPU")
+        waits = local or masks
+    elif op.overloadpacket in (aten.copy_, aten._to_copy):
+        waits = leaves or any(not isinstance(x, Remote) for x in tensors)
+    elif local:
+        raise RuntimeError(f"{op}: expected all tensors to be on the same device")
+    else:
+        waits = any(tag in op.tags for tag in _WAITING)
+    if waits:
+        _sync(op)
+
+
+def _run(op, /, *args, **kwargs):
+    if op.namespace == "normfast":  # its kernel is Python, which must see this device
+        return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    leaves = torch.device(kwargs.get("device") or NAME).type == "cpu"
+    _check(op, args, kwargs, leaves)
+    inner, options = pytree.tree_map_only(Remote, lambda x: x.host, (args, kwargs))
+    options |= {"device": "cpu"} if "device" in options else {}
+    call = partial(op, *inner, **options)
+    if op._schema.is_mutable:
+        enqueue(call) if torch.Tag.inplace_view not in op.tags else call()
+        changed = kwargs.get("out", args[0] if args else None)
+        if isinstance(changed, Remote) and (torch.Tag.inplace_view in op.tags or "out" in kwargs):
+            _follow(changed)
+        return changed if op._schema.returns else None
+    result = call()
+    if State.recording is not None and not op.is_view:
+        State.recording.append(lambda: pytree.tree_map(_refill, result, call()))
+    return result if leaves else pytree.tree_map_only(torch.Tensor, Remote, result)
+
+
+def _follow(tensor):
+    """Give a tensor the shape that its memory has taken."""
+    if (tensor.shape, tensor.stride()) != (tensor.host.shape, tensor.host.stride()):
+        torch._C.TensorBase.data.__set__(tensor, Remote(tensor.host))
+
+
+def _refill(old, new):
+    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+        old.copy_(new)
+
+
+def enqueue(call):
+    """Work that is being captured does not run until it is replayed."""
+    call() if State.recording is None else State.recording.append(call)
+
+
+class Graph:
+    def capture_begin(self, *_, **__):
+        self._steps = State.recording = []
+
+    def capture_end(self):
+        State.recording = None
+
+    def replay(self):
+        State.replays += 1
+        for step in self._steps:
+            step()
+
+
+class Stream:
+    cuda_stream = 0
+
+    def __init__(self, *_):
+        pass
+
+    def wait_stream(self, _):
+        pass
+
+
+@contextmanager
+def counting():
+    State.syncs = State.replays = 0
+    yield State
+
+
+def install():
+    """For the rest of the process, make this the accelerator, served by the CUDA kernels."""
+    emulation.install()
+    _setup_privateuseone_for_python_backend(NAME)
+    State.library = library = torch.library.Library("aten", "IMPL")
+    for op in (aten.empty.memory_format, aten.empty_strided.default, aten.copy_.default):
+        library.impl(op, partial(_run, op), "PrivateUse1")
+    backend._BEST_FIRST[NAME] = ("cuda",)
+    launch = Cuda._run
+    Cuda._run = lambda *arguments: enqueue(partial(launch, *arguments))
+    torch.cuda.CUDAGraph, torch.cuda.Stream, torch.cuda.current_stream = Graph, Stream, Stream
+    torch.cuda.stream = lambda _: nullcontext()
