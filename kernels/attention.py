@@ -1,7 +1,5 @@
 """Attention for one new token a row, over a cache that rows reach through a table of slots."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -10,20 +8,20 @@ from normfast._kernels.convert import FLT_MAX, INF
 
 @triton.jit(do_not_specialize=["capacity", "window"])
 def attention(
-    queries: Any,
-    keys: Any,
-    values: Any,
-    slots: Any,
-    lengths: Any,
-    bias: Any,
-    out: Any,
-    heads: Any,
-    kv_heads: Any,
-    dim: Any,
-    capacity: Any,
-    window: Any,
-    scale: Any,
-    softcap: Any,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    lengths: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    dim: tl.tensor,
+    capacity: tl.tensor,
+    window: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
     DIM: tl.constexpr,
     SLOTS: tl.constexpr,
 ) -> None:

@@ -1,7 +1,5 @@
 """The best continuations of a prompt's beams: each offers its best, and a merge ranks them."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -13,23 +11,23 @@ from normfast._kernels.sample import weigh
 
 @triton.jit(do_not_specialize=["normalize", "banned_count", "n"])
 def offer(
-    logits: Any,
-    row_stride: Any,
-    col_stride: Any,
-    vocab: Any,
-    scratch: Any,
-    per_row: Any,
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    vocab: tl.tensor,
+    scratch: tl.tensor,
+    per_row: tl.tensor,
     temperature: tl.float64,
     top_k: tl.float64,
     top_p: tl.float64,
     min_p: tl.float64,
-    beam_scores: Any,
-    normalize: Any,
-    banned: Any,
-    banned_count: Any,
-    n: Any,
-    scores: Any,
-    tokens: Any,
+    beam_scores: tl.tensor,
+    normalize: tl.tensor,
+    banned: tl.tensor,
+    banned_count: tl.tensor,
+    n: tl.tensor,
+    scores: tl.tensor,
+    tokens: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     """A beam's n best tokens, in order of id. One that is not valid offers NaNs."""
@@ -57,7 +55,7 @@ def offer(
     done = 0
     while done < n:
         at = done + lanes
-        offered = tl.load(tokens + r * n + at, valid & (at < n), 0)
+        offered = tl.load(tokens + r * n + at, at < tl.where(valid, n, 0), 0)
         totals = ranking.read(row, offered, at < n).to(tl.float64) + shift
         if banned is not None:
             i = 0
@@ -70,14 +68,14 @@ def offer(
 
 @triton.jit(do_not_specialize=["n", "total", "count"])
 def merge(
-    scores: Any,
-    tokens: Any,
-    n: Any,
-    total: Any,
-    count: Any,
-    out_scores: Any,
-    out_beams: Any,
-    out_tokens: Any,
+    scores: tl.tensor,
+    tokens: tl.tensor,
+    n: tl.tensor,
+    total: tl.tensor,
+    count: tl.tensor,
+    out_scores: tl.tensor,
+    out_beams: tl.tensor,
+    out_tokens: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """An offer's place is the number of better ones. A prompt has `total`, n from each beam."""

@@ -4,8 +4,6 @@ The forward pass is one read of the logits, by online softmax, and the backward 
 one write, which may be over the logits.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -15,17 +13,17 @@ from normfast._kernels.ranking import read
 
 @triton.jit
 def cross_entropy(
-    logits: Any,
-    row_stride: Any,
-    col_stride: Any,
-    vocab: Any,
-    targets: Any,
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    vocab: tl.tensor,
+    targets: tl.tensor,
     temperature: tl.float64,
-    normalizers: Any,
-    losses: Any,
-    scales: Any,
-    grad: Any,
-    grad_stride: Any,
+    normalizers: tl.tensor,
+    losses: tl.tensor,
+    scales: tl.tensor,
+    grad: tl.tensor,
+    grad_stride: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     r = tl.program_id(0).to(tl.int64)

@@ -8,8 +8,6 @@ for each chunk: its maximum, its sum of exponentials, the sampler's mass, and an
 A cutoff is (logit, last id): it keeps the higher logits, and the equal ones up to that id.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -24,14 +22,26 @@ BY_CHUNK, BY_TOKEN, BY_MASS, BY_ID = (tl.constexpr(i) for i in range(4))
 
 @triton.jit
 def open_row(
-    logits: Any, row_stride: Any, col_stride: Any, vocab: Any, scratch: Any, r: Any
-) -> Any:
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    vocab: tl.tensor,
+    scratch: tl.tensor,
+    r: tl.tensor,
+) -> tl.tuple:
     chunks = (vocab + CHUNK - 1) // CHUNK
     return logits + r * row_stride, col_stride, vocab, chunks, scratch + r * 4 * chunks
 
 
 @triton.jit
-def open_filters(per_row: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, r: Any) -> Any:
+def open_filters(
+    per_row: tl.tensor,
+    temperature: tl.tensor,
+    top_k: tl.tensor,
+    top_p: tl.tensor,
+    min_p: tl.tensor,
+    r: tl.tensor,
+) -> tl.tuple:
     if per_row is not None:
         at = per_row + 4 * r
         filters = tl.load(at), tl.load(at + 1), tl.load(at + 2), tl.load(at + 3)
@@ -41,14 +51,14 @@ def open_filters(per_row: Any, temperature: Any, top_k: Any, top_p: Any, min_p: 
 
 
 @triton.jit
-def is_valid(filters: Any, top: Any) -> Any:
+def is_valid(filters: tl.tuple, top: tl.tensor) -> tl.tensor:
     temperature, top_k, top_p, min_p = filters
     ranges = (temperature >= 0) & (temperature < INF) & (top_k >= 0) & (top_p >= 0) & (top_p <= 1)
     return ranges & (min_p >= 0) & (min_p <= 1) & (tl.abs(top) < INF)
 
 
 @triton.jit
-def tile_of_grid(vocab: Any, TILE: tl.constexpr) -> Any:
+def tile_of_grid(vocab: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """The row and the [TILE] chunks of a program that has one tile."""
     tiles = (vocab + TILE * CHUNK - 1) // (TILE * CHUNK)
     program = tl.program_id(0)
@@ -56,17 +66,17 @@ def tile_of_grid(vocab: Any, TILE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def slots(row: Any, kind: tl.constexpr, c: Any) -> Any:
+def slots(row: tl.tuple, kind: tl.constexpr, c: tl.tensor) -> tl.tensor:
     return row[4] + kind * row[3] + c
 
 
 @triton.jit
-def summaries(row: Any, kind: tl.constexpr, c: Any, other: Any) -> Any:
+def summaries(row: tl.tuple, kind: tl.constexpr, c: tl.tensor, other: tl.tensor) -> tl.tensor:
     return tl.load(slots(row, kind, c), c < row[3], other)
 
 
 @triton.jit
-def read(row: Any, ids: Any, mask: Any) -> Any:
+def read(row: tl.tuple, ids: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """fp32 logits, with -inf where there are none."""
     mask = mask & (ids < row[2])
     return tl.where(mask, tl.load(row[0] + ids.to(tl.int64) * row[1], mask).to(tl.float32), -INF)
@@ -74,12 +84,12 @@ def read(row: Any, ids: Any, mask: Any) -> Any:
 
 @triton.jit
 def summarize(
-    logits: Any,
-    row_stride: Any,
-    col_stride: Any,
-    vocab: Any,
-    scratch: Any,
-    per_row: Any,
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    vocab: tl.tensor,
+    scratch: tl.tensor,
+    per_row: tl.tensor,
     temperature: tl.float64,
     top_k: tl.float64,
     top_p: tl.float64,
@@ -98,7 +108,7 @@ def summarize(
 
 
 @triton.jit
-def row_max(row: Any) -> Any:
+def row_max(row: tl.tuple) -> tl.tensor:
     top, first = tl.full([], -INF, tl.float32), 0
     while first < row[3]:
         top = tl.maximum(top, tl.max(summaries(row, MAXIMA, first + tl.arange(0, CHUNK), -INF), 0))
@@ -107,7 +117,7 @@ def row_max(row: Any) -> Any:
 
 
 @triton.jit
-def list_chunks(row: Any, floor: Any) -> Any:
+def list_chunks(row: tl.tuple, floor: tl.tensor) -> tl.tensor:
     """List the chunks that reach `floor`, in order, and return their number."""
     tl.debug_barrier()  # the last list has been read
     count, first = 0, 0
@@ -124,7 +134,7 @@ def list_chunks(row: Any, floor: Any) -> Any:
 
 
 @triton.jit
-def read_listed(row: Any, first: Any, count: Any, TILE: tl.constexpr) -> Any:
+def read_listed(row: tl.tuple, first: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """A tile of the list: its chunks, and [TILE, CHUNK] ids and logits. Spare ids are V or more."""
     at = first + tl.arange(0, TILE)
     c = tl.where(at < count, tl.load(slots(row, LIST, at), at < count, 0.0).to(tl.int32), row[3])
@@ -133,19 +143,19 @@ def read_listed(row: Any, first: Any, count: Any, TILE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def keeps(logit: Any, last_id: Any, x: Any, ids: Any) -> Any:
+def keeps(logit: tl.tensor, last_id: tl.tensor, x: tl.tensor, ids: tl.tensor) -> tl.tensor:
     return (x > logit) | ((x == logit) & (ids <= last_id))
 
 
 @triton.jit
-def spare_bits(row: Any) -> Any:
+def spare_bits(row: tl.tuple) -> tl.tensor:
     """Keys leave out the bits that the dtype lacks, which spares a select half its passes."""
     dtype: tl.constexpr = row[0].dtype.element_ty
     return 16 * (dtype == tl.bfloat16) + 13 * (dtype == tl.float16)
 
 
 @triton.jit
-def to_key(row: Any, x: Any) -> Any:
+def to_key(row: tl.tuple, x: tl.tensor) -> tl.tensor:
     """Floats as integers in the same order, with -0 and +0 as one."""
     word = x.to(tl.int32, bitcast=True)
     size = (word & 0x7FFFFFFF) >> spare_bits(row)
@@ -153,13 +163,15 @@ def to_key(row: Any, x: Any) -> Any:
 
 
 @triton.jit
-def from_key(row: Any, key: Any) -> Any:
+def from_key(row: tl.tuple, key: tl.tensor) -> tl.tensor:
     size = (tl.abs(key) << spare_bits(row)).to(tl.float32, bitcast=True)
     return tl.where(key < 0, -size, size)
 
 
 @triton.jit
-def tally(row: Any, items: Any, pivots: Any, BY: tl.constexpr, TILE: tl.constexpr) -> Any:
+def tally(
+    row: tl.tuple, items: tl.tuple, pivots: tl.tuple, BY: tl.constexpr, TILE: tl.constexpr
+) -> tl.tuple:
     """For each of three pivots, the fp64 weight of the items whose key reaches it.
 
     `items` is (their number of chunks, the row's maximum, an fp64 scale, the logit of the ties).
@@ -190,8 +202,14 @@ def tally(row: Any, items: Any, pivots: Any, BY: tl.constexpr, TILE: tl.constexp
 
 @triton.jit
 def cross(
-    row: Any, items: Any, low: Any, high: Any, target: Any, BY: tl.constexpr, TILE: tl.constexpr
-) -> Any:
+    row: tl.tuple,
+    items: tl.tuple,
+    low: tl.tensor,
+    high: tl.tensor,
+    target: tl.tensor,
+    BY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     """The highest key in [low, high] at which the running weight reaches `target`, by quarters."""
     lo, hi = low.to(tl.int64), high.to(tl.int64)
     while lo < hi:
@@ -205,7 +223,7 @@ def cross(
 
 
 @triton.jit
-def kth(row: Any, top: Any, k: Any, TILE: tl.constexpr) -> Any:
+def kth(row: tl.tuple, top: tl.tensor, k: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """The k-th best logit, and the items listed. If k chunks reach a bound then so do k tokens."""
     low, high = to_key(row, tl.full([], -INF, tl.float32)), to_key(row, top)
     if k < row[3]:
@@ -216,8 +234,13 @@ def kth(row: Any, top: Any, k: Any, TILE: tl.constexpr) -> Any:
 
 @triton.jit
 def last_tie(
-    row: Any, items: Any, logit: Any, target: Any, BY: tl.constexpr, TILE: tl.constexpr
-) -> Any:
+    row: tl.tuple,
+    items: tl.tuple,
+    logit: tl.tensor,
+    target: tl.tensor,
+    BY: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tl.tensor:
     """The id at which the tokens that equal `logit` bring the running weight to `target`."""
     count, top, scale, _ = items
     key = to_key(row, logit)
@@ -234,14 +257,14 @@ def last_tie(
 
 
 @triton.jit
-def best(row: Any, top: Any, n: Any, TILE: tl.constexpr) -> Any:
+def best(row: tl.tuple, top: tl.tensor, n: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """The cutoff of exactly the n best tokens, with those at -inf if need be. n is at most V."""
     logit, items = kth(row, top, wide(0) + n, TILE)
     return logit, last_tie(row, items, logit, wide(0) + n, BY_TOKEN, TILE)
 
 
 @triton.jit
-def top_k_floor(row: Any, top: Any, k: Any, TILE: tl.constexpr) -> Any:
+def top_k_floor(row: tl.tuple, top: tl.tensor, k: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
     """The lowest logit that top-k keeps. No filter if k is 0."""
     floor = tl.full([], -FLT_MAX, tl.float32)
     if (k > 0) & (k < row[2]):
@@ -250,7 +273,7 @@ def top_k_floor(row: Any, top: Any, k: Any, TILE: tl.constexpr) -> Any:
 
 
 @triton.jit
-def min_p_floor(top: Any, filters: Any) -> Any:
+def min_p_floor(top: tl.tensor, filters: tl.tuple) -> tl.tensor:
     edge = tl.maximum(top.to(tl.float64) + filters[0] * tl.log(filters[3]), wide(-FLT_MAX))
     near = edge.to(tl.float32)
     higher = near.to(tl.int32, bitcast=True) + tl.where(near < 0, -1, 1)
@@ -258,7 +281,9 @@ def min_p_floor(top: Any, filters: Any) -> Any:
 
 
 @triton.jit
-def top_p_cutoff(row: Any, top: Any, filters: Any, floor: Any, TILE: tl.constexpr) -> Any:
+def top_p_cutoff(
+    row: tl.tuple, top: tl.tensor, filters: tl.tuple, floor: tl.tensor, TILE: tl.constexpr
+) -> tl.tuple:
     """The fewest tokens from `floor` up that hold the share p of their mass, in fp64."""
     scale = tl.minimum(wide(LOG2E) / filters[0], wide(1e308))
     items, low = (list_chunks(row, floor), top, scale, top), to_key(row, floor)

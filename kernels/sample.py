@@ -1,7 +1,5 @@
 """Sampling and filtering, by the method of csrc/common/draw.h and with its random numbers."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -21,7 +19,7 @@ MASS_ERROR = tl.constexpr(2e-5)  # bounds an fp32 mass's error. Closer calls are
 
 
 @triton.jit
-def race(weights: Any, entrants: Any, stream: Any, number: Any) -> Any:
+def race(weights: tl.tensor, entrants: tl.tensor, stream: tl.tuple, number: tl.tensor) -> tl.tuple:
     """Gumbel-max, as weight / Exp(1): the best score, and the lowest entrant that has it."""
     seed, step = stream
     zero = tl.zeros(entrants.shape, tl.uint32)
@@ -37,7 +35,9 @@ def race(weights: Any, entrants: Any, stream: Any, number: Any) -> Any:
 
 
 @triton.jit
-def weigh(row: Any, softmax: Any, logit: Any, last_id: Any, TILE: tl.constexpr) -> Any:
+def weigh(
+    row: tl.tuple, softmax: tl.tuple, logit: tl.tensor, last_id: tl.tensor, TILE: tl.constexpr
+) -> tl.tensor:
     """Set each chunk's mass to that of its tokens within the cutoff, and return the total."""
     top, scale = softmax
     whole = (logit == -FLT_MAX) & (last_id == EVERY_ID)
@@ -65,7 +65,14 @@ def weigh(row: Any, softmax: Any, logit: Any, last_id: Any, TILE: tl.constexpr) 
 
 
 @triton.jit
-def propose(row: Any, softmax: Any, logit: Any, last_id: Any, stream: Any, attempt: Any) -> Any:
+def propose(
+    row: tl.tuple,
+    softmax: tl.tuple,
+    logit: tl.tensor,
+    last_id: tl.tensor,
+    stream: tl.tuple,
+    attempt: tl.tensor,
+) -> tl.tensor:
     """A token within the cutoff, whose masses have been set: a chunk, and then a token of it."""
     lanes = tl.arange(0, CHUNK)
     best, chunk, first = tl.zeros([], tl.float32), 0, 0
@@ -82,7 +89,7 @@ def propose(row: Any, softmax: Any, logit: Any, last_id: Any, stream: Any, attem
 
 
 @triton.jit
-def at_most_above(row: Any, softmax: Any, logit: Any) -> Any:
+def at_most_above(row: tl.tuple, softmax: tl.tuple, logit: tl.tensor) -> tl.tensor:
     """The mass of the chunks that reach a token's logit, less its own."""
     mass, first = -tl.exp2((logit - softmax[0]) * softmax[1]).to(tl.float64), 0
     while first < row[3]:
@@ -94,14 +101,16 @@ def at_most_above(row: Any, softmax: Any, logit: Any) -> Any:
 
 
 @triton.jit
-def argmax(row: Any, top: Any) -> Any:
+def argmax(row: tl.tuple, top: tl.tensor) -> tl.tensor:
     ranking.list_chunks(row, top)
     _, ids, x = ranking.read_listed(row, 0, 1, 1)
     return tl.min(tl.where(x == top, ids, EVERY_ID))
 
 
 @triton.jit
-def draw_truncated(row: Any, softmax: Any, filters: Any, stream: Any, TILE: tl.constexpr) -> Any:
+def draw_truncated(
+    row: tl.tuple, softmax: tl.tuple, filters: tl.tuple, stream: tl.tuple, TILE: tl.constexpr
+) -> tl.tensor:
     top, top_p = softmax[0], filters[2]
     floor = ranking.top_k_floor(row, top, filters[1], TILE)
     logit = tl.maximum(floor, ranking.min_p_floor(top, filters))
@@ -128,21 +137,21 @@ def draw_truncated(row: Any, softmax: Any, filters: Any, stream: Any, TILE: tl.c
 
 @triton.jit(do_not_specialize=["step"])
 def draw(
-    logits: Any,
-    row_stride: Any,
-    col_stride: Any,
-    vocab: Any,
-    scratch: Any,
-    per_row: Any,
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    vocab: tl.tensor,
+    scratch: tl.tensor,
+    per_row: tl.tensor,
     temperature: tl.float64,
     top_k: tl.float64,
     top_p: tl.float64,
     min_p: tl.float64,
-    seeds: Any,
+    seeds: tl.tensor,
     step: tl.int64,
-    device_step: Any,
-    tokens: Any,
-    logprobs: Any,
+    device_step: tl.tensor,
+    tokens: tl.tensor,
+    logprobs: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     r = tl.program_id(0).to(tl.int64)
@@ -168,19 +177,19 @@ def draw(
 
 @triton.jit(do_not_specialize=["at_least"])
 def find_cutoff(
-    logits: Any,
-    row_stride: Any,
-    col_stride: Any,
-    vocab: Any,
-    scratch: Any,
-    per_row: Any,
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    vocab: tl.tensor,
+    scratch: tl.tensor,
+    per_row: tl.tensor,
     temperature: tl.float64,
     top_k: tl.float64,
     top_p: tl.float64,
     min_p: tl.float64,
-    at_least: Any,
-    edges: Any,
-    last_ids: Any,
+    at_least: tl.tensor,
+    edges: tl.tensor,
+    last_ids: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     """A NaN edge marks a row with no distribution."""
@@ -209,20 +218,20 @@ def find_cutoff(
 
 @triton.jit
 def mask(
-    logits: Any,
-    row_stride: Any,
-    col_stride: Any,
-    vocab: Any,
-    scratch: Any,
-    per_row: Any,
+    logits: tl.tensor,
+    row_stride: tl.tensor,
+    col_stride: tl.tensor,
+    vocab: tl.tensor,
+    scratch: tl.tensor,
+    per_row: tl.tensor,
     temperature: tl.float64,
     top_k: tl.float64,
     top_p: tl.float64,
     min_p: tl.float64,
-    edges: Any,
-    last_ids: Any,
-    out: Any,
-    largest: Any,
+    edges: tl.tensor,
+    last_ids: tl.tensor,
+    out: tl.tensor,
+    largest: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
     r, c = ranking.tile_of_grid(vocab, TILE)
