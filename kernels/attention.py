@@ -32,7 +32,7 @@ def attention(
     top, total = tl.full([], -FLT_MAX, tl.float32), tl.zeros([], tl.float32)
     sums, first = tl.zeros([DIM], tl.float32), tl.maximum(length - window, 0)
     while first < length:
-        at = first + tl.arange(0, SLOTS)
+        at = tl.arange(0, SLOTS) + first
         slot = tl.load(slots + row * capacity + at, at < length, 0)
         cells = ((slot * kv_heads + head // (heads // kv_heads)) * dim)[:, None] + d[None, :]
         present = (at < length)[:, None] & (d < dim)[None, :]

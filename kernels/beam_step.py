@@ -54,7 +54,7 @@ def offer(
     tl.debug_barrier()
     done = 0
     while done < n:
-        at = done + lanes
+        at = lanes + done
         offered = tl.load(tokens + r * n + at, at < tl.where(valid, n, 0), 0)
         totals = ranking.read(row, offered, at < n).to(tl.float64) + shift
         if banned is not None:
@@ -85,7 +85,7 @@ def merge(
     own = tl.load(scores + prompt * total + own_at, own_at < total, 0.0)
     places, spoiled, first = tl.zeros([BLOCK], tl.int32), 0, 0
     while first < total:
-        at = first + lanes
+        at = lanes + first
         other = tl.load(scores + prompt * total + at, at < total, -INF)
         ahead = ranking.keeps(own[:, None], own_at[:, None] - 1, other[None, :], at[None, :])
         places += tl.sum(ahead.to(tl.int32), 1)

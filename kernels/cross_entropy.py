@@ -33,7 +33,7 @@ def cross_entropy(
     if losses is not None:
         top, total, first = tl.full([], -FLT_MAX, tl.float32), tl.zeros([BLOCK], tl.float32), 0
         while live & (first < vocab):
-            x = read(row, first + lanes, first + lanes < vocab)
+            x = read(row, lanes + first, lanes + first < vocab)
             higher = tl.maximum(top, tl.max(x, 0))
             total = total * tl.exp2((top - higher) * scale) + tl.exp2((x - higher) * scale)
             top = higher
@@ -54,7 +54,7 @@ def cross_entropy(
         at_target = (weight * (tl.exp(logprob) - 1)).to(tl.float32)
         done = 0
         while done < vocab:
-            ids = done + lanes
+            ids = lanes + done
             others = tl.exp2((read(row, ids, live) - top) * scale) * factor
             result = tl.where(live, tl.where(ids == target, at_target, others), 0.0)
             store_rounded(grad + r * grad_stride + ids, result, ids < vocab)

@@ -111,7 +111,7 @@ def summarize(
 def row_max(row: tl.tuple) -> tl.tensor:
     top, first = tl.full([], -INF, tl.float32), 0
     while first < row[3]:
-        top = tl.maximum(top, tl.max(summaries(row, MAXIMA, first + tl.arange(0, CHUNK), -INF), 0))
+        top = tl.maximum(top, tl.max(summaries(row, MAXIMA, tl.arange(0, CHUNK) + first, -INF), 0))
         first += CHUNK
     return top
 
@@ -122,7 +122,7 @@ def list_chunks(row: tl.tuple, floor: tl.tensor) -> tl.tensor:
     tl.debug_barrier()  # the last list has been read
     count, first = 0, 0
     while first < row[3]:
-        c = first + tl.arange(0, CHUNK)
+        c = tl.arange(0, CHUNK) + first
         live = (summaries(row, MAXIMA, c, -INF) >= floor) & (c < row[3])
         tl.store(
             slots(row, LIST, count + tl.cumsum(live.to(tl.int32), 0) - 1), c.to(tl.float32), live
@@ -136,7 +136,7 @@ def list_chunks(row: tl.tuple, floor: tl.tensor) -> tl.tensor:
 @triton.jit
 def read_listed(row: tl.tuple, first: tl.tensor, count: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """A tile of the list: its chunks, and [TILE, CHUNK] ids and logits. Spare ids are V or more."""
-    at = first + tl.arange(0, TILE)
+    at = tl.arange(0, TILE) + first
     c = tl.where(at < count, tl.load(slots(row, LIST, at), at < count, 0.0).to(tl.int32), row[3])
     ids = c[:, None] * CHUNK + tl.arange(0, CHUNK)[None, :]
     return c, ids, read(row, ids, ids < row[2])
@@ -180,7 +180,7 @@ def tally(
     a, b, c, first = wide(0), wide(0), wide(0), 0
     while first < count:
         if BY == BY_CHUNK:
-            ids = first + tl.arange(0, CHUNK)
+            ids = tl.arange(0, CHUNK) + first
             x, present = summaries(row, MAXIMA, ids, -INF), ids < count
             first += CHUNK
         else:

@@ -44,7 +44,7 @@ def weigh(
     tl.debug_barrier()  # the last masses have been read
     total, first = wide(0), 0
     while first < row[3]:
-        c = first + tl.arange(0, CHUNK)
+        c = tl.arange(0, CHUNK) + first
         fade = tl.exp2((summaries(row, MAXIMA, c, -INF) - top) * scale)
         masses = tl.where(whole, summaries(row, SUMS, c, 0.0) * fade, 0.0)
         tl.store(ranking.slots(row, MASSES, c), masses, c < row[3])
@@ -77,8 +77,8 @@ def propose(
     lanes = tl.arange(0, CHUNK)
     best, chunk, first = tl.zeros([], tl.float32), 0, 0
     while first < row[3]:
-        masses = summaries(row, MASSES, first + lanes, 0.0)
-        score, winner = race(masses, first + lanes, stream, 2 * attempt)
+        masses = summaries(row, MASSES, lanes + first, 0.0)
+        score, winner = race(masses, lanes + first, stream, 2 * attempt)
         chunk = tl.where(score > best, winner, chunk)
         best = tl.maximum(best, score)
         first += CHUNK
@@ -93,7 +93,7 @@ def at_most_above(row: tl.tuple, softmax: tl.tuple, logit: tl.tensor) -> tl.tens
     """The mass of the chunks that reach a token's logit, less its own."""
     mass, first = -tl.exp2((logit - softmax[0]) * softmax[1]).to(tl.float64), 0
     while first < row[3]:
-        c = first + tl.arange(0, CHUNK)
+        c = tl.arange(0, CHUNK) + first
         reaching = summaries(row, MAXIMA, c, -INF) >= logit
         mass += tl.sum(tl.where(reaching, summaries(row, MASSES, c, 0.0), 0.0).to(tl.float64), 0)
         first += CHUNK

@@ -68,6 +68,15 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
     return clone(model)
 
 
+def is_hooked(model: nn.Module) -> bool:
+    """Whether anyone but transformers watches or changes a layer's tensors."""
+    return any(
+        not getattr(hook, "__module__", "").startswith("transformers.")
+        for module in model.modules()
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    )
+
+
 @contextmanager
 def replaced(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
     """Run each function in place of its module's own forward."""

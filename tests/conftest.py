@@ -49,6 +49,8 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    if config.option.device == "cpu":
+        items[:] = [item for item in items if not item.get_closest_marker("off_cpu")]
     if config.option.backend:
         items[:] = [item for item in items if "backend" in item.fixturenames]
 

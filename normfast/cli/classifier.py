@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option, Typer
 
-from normfast.cli.terminal import say
+from normfast.cli.terminal import DeviceOption, say
 
 app = Typer(help="Sentence classifiers, for use as rewards.", no_args_is_help=True)
 
@@ -21,6 +21,7 @@ def train(
     batch_size: int = 32,
     learning_rate: Annotated[float | None, Option(help="5e-4, or 1e-4 with no LoRA.")] = None,
     seed: int = 0,
+    device: DeviceOption = None,
 ) -> None:
     """Train a classifier of acceptable sentences."""
     from normfast.train.classifier import train_classifier
@@ -35,6 +36,7 @@ def train(
         batch_size=batch_size,
         learning_rate=learning_rate,
         seed=seed,
+        device=device,
     )
     say(f"Saved {output_dir}")
     for path, accuracy in accuracies.items():

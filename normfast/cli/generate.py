@@ -10,7 +10,7 @@ from typer import Argument, Option
 import normfast
 from normfast import storage
 from normfast.arguments import require_choice
-from normfast.cli.terminal import say
+from normfast.cli.terminal import DeviceOption, say
 from normfast.data.prompts import load_prompts
 from normfast.settings import MODEL
 
@@ -42,6 +42,7 @@ def generate(
     seed: int | None = None,
     batch_size: Annotated[int, Option(help="Prompts at a time.")] = 32,
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    device: DeviceOption = None,
 ) -> None:
     """Complete a prompt as streamed text, or a file of prompts as JSONL."""
     if (prompt is None) == (prompts is None):
@@ -62,6 +63,7 @@ def generate(
     writer = Writer(
         model,
         getattr(torch, dtype),
+        device,
         chat,
         seed,
         max_new_tokens=max_new_tokens,

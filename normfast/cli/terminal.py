@@ -1,10 +1,15 @@
-"""What commands print. Users' text is never read as markup or as control codes."""
+"""What commands share. Users' text is never read as markup or as control codes."""
 
 import re
 import sys
 import warnings
+from typing import Annotated
 
 import typer
+
+DeviceOption = Annotated[
+    str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a CUDA GPU, or the CPU")
+]
 
 
 def _inert(text: object) -> str:

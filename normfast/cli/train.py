@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 import normfast
-from normfast.cli.terminal import run, say
+from normfast.cli.terminal import DeviceOption, run, say
 from normfast.settings import CHECKPOINT_EVERY, EVAL_SAMPLES, MODEL, STEPS, Settings
 
 _FILE = "A text, JSONL or CSV file."
@@ -38,11 +38,12 @@ def train(
     checkpoint_every: Annotated[int, Option(help="In steps.")] = CHECKPOINT_EVERY,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --output-dir.")] = False,
     progress: bool = True,
+    device: DeviceOption = None,
 ) -> None:
     """Teach a language model to write fewer norm-breaking sentences."""
     arguments: dict[str, Any] = dict(locals(), stop=None if stop.lower() == "none" else stop)
     if arguments.pop("good_label") is not None:
-        arguments["reward"] = normfast.ClassifierReward(reward, good_label)
+        arguments["reward"] = normfast.ClassifierReward(reward, good_label, device=device)
     result = normfast.train(**arguments)
     say(result.report["verdict"]["summary"])
     say(f"Model:  {result.output_dir / 'model'}")

@@ -21,31 +21,38 @@ def by_token(states: Tensor) -> Tensor:
 
 class Layout(Protocol):
     positions: Tensor  # [B, T], in the shape that the model is given its tokens
+    slots: Tensor  # [B * T]
+
+    @property
+    def cache(self) -> Cache | None: ...
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """[B, H, T, D] queries, and [B, H_kv, T, D] keys and values, to [B, T, H, D]."""
 
 
 class Step:
-    """The newest token of each of `rows`, as [R, 1], attending to the cache."""
+    """The newest token of each of `rows`, as [R, 1], attending to the cache.
 
-    def __init__(self, cache: Cache, rows: Tensor) -> None:
-        self._cache, self._lengths = cache, cache.lengths[rows]
-        self._table = cache.table[rows, : int(self._lengths.max())]
-        self._slot = cache.used - len(rows)
+    With no `rows` it is of all, and takes nothing from the host, so it can be replayed in a graph.
+    """
+
+    def __init__(self, cache: Cache, rows: Tensor | None = None) -> None:
+        self.cache, self._table, self._lengths = cache, cache.table, cache.lengths
+        if rows is not None:
+            self._table, self._lengths = cache.table[rows, : cache.longest], cache.lengths[rows]
         self.positions = self._lengths[:, None] - 1
+        self.slots = self._table.gather(1, self.positions)[:, 0]
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        stored = self._cache.write(layer, self._slot, k[:, :, 0], v[:, :, 0])
+        k, v = self.cache.write(layer, self.slots, k[:, :, 0], v[:, :, 0])
         kernels = backend.select(q.device)
-        return kernels.attention(q[:, :, 0], *stored, self._table, self._lengths, scoring)[:, None]
+        return kernels.attention(q[:, :, 0], k, v, self._table, self._lengths, scoring)[:, None]
 
 
 class Sequences:
     """Whole sequences, of which row r is the slots `table[r, :lengths[r]]`. Differentiable.
 
-    The model gets the N distinct slots in order, as [1, N]. With a cache, the slots must be
-    consecutive, and their states are stored in it.
+    The model gets the N distinct slots in order, as [1, N]. A cache stores their states.
     """
 
     def __init__(self, table: Tensor, lengths: Tensor, cache: Cache | None = None) -> None:
@@ -59,12 +66,12 @@ class Sequences:
             0, tokens, cells, "amin", include_self=False
         )
         self.positions = self._home[None] % width
-        self._cache = cache
+        self.cache = cache
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         q, k, v = map(by_token, (q, k, v))
-        if self._cache is not None:
-            self._cache.write(layer, int(self.slots[0]), k, v)
+        if self.cache is not None:
+            self.cache.write(layer, self.slots, k, v)
         q, k, v = (
             x.index_select(0, self.grid.flatten()).unflatten(0, self.grid.shape).transpose(1, 2)
             for x in (q, k, v)

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from normfast.decoding.attention import Sequences, Step
 from normfast.decoding.cache import Cache
 from normfast.decoding.decoder import Decoder
+from normfast.decoding.graph import Graphed
+from normfast.ops import backend
 
 
 class Move(NamedTuple):
@@ -20,8 +23,17 @@ class Move(NamedTuple):
     parents: Tensor | None = None  # the row whose history each one continues, if not its own
 
 
+def _step(decoder: Decoder, cache: Cache, rows: Tensor | None = None) -> Tensor:
+    layout = Step(cache, rows)
+    return decoder(cache.tokens[layout.slots], layout)
+
+
 class Batch:
-    """A causal model's `samples` rows for each prompt, a prompt's rows together."""
+    """A causal model's `samples` rows for each prompt, a prompt's rows together.
+
+    On a CPU a finished row should leave. Elsewhere the batch is `static`: every move is of all the
+    rows, since finding the finished ones would cost a sync, and a graph has one shape.
+    """
 
     def __init__(
         self,
@@ -40,11 +52,14 @@ class Batch:
         self.cache = Cache(prompts, samples, new_tokens, decoder.device)
         self._decoder, self._samples = decoder, samples
         self._positions, self._packed = positions, packed
+        self.static = decoder.device.type != "cpu"
+        self._graphs = self.static and backend.candidates(decoder.device) and not decoder.hooked
+        self._graph: Graphed | None = None
 
     def prefill(self) -> Tensor:
         """Read each prompt once, and return the first logits of all its rows."""
         cache, logits = self.cache, []
-        self._require_room(cache.lengths)
+        self._require_room(slice(None))
         firsts = torch.arange(0, len(cache.table), self._samples, device=cache.table.device)
         for rows in firsts.split(len(firsts) if self._packed else 1):
             layout = Sequences(cache.table[rows], cache.lengths[rows], cache)
@@ -54,15 +69,24 @@ class Batch:
 
     def decode_one_token(self, move: Move) -> Tensor:
         """The next logits of `move.rows`."""
+        table = self.cache.table
         self.cache.append(*move)
-        self._require_room(self.cache.lengths[move.rows])
+        if self.cache.table is not table:  # it has grown, and so moved
+            self._graph = None
+        self._require_room(move.rows)
         return self._forward(move)
 
     def _forward(self, move: Move) -> Tensor:
-        return self._decoder(move.tokens, Step(self.cache, move.rows))
+        if not self._graphs:
+            return _step(self._decoder, self.cache, move.rows)
+        if self._graph is None:
+            self._graph = Graphed(partial(_step, self._decoder, self.cache), self._decoder.device)
+        return self._graph()
 
-    def _require_room(self, lengths: Tensor) -> None:
-        if self._positions and (longest := int(lengths.max())) > self._positions:
+    def _require_room(self, rows: Tensor | slice) -> None:
+        if not self._positions or self.cache.longest <= self._positions:
+            return
+        if (longest := int(self.cache.lengths[rows].max())) > self._positions:
             raise ValueError(
                 f"a sequence has reached {longest} tokens, and the model has only "
                 f"{self._positions} positions: shorten the prompt or lower max_new_tokens"

@@ -65,8 +65,9 @@ class BeamSearch:
     def settle(self, candidates: Hypotheses, ended: Tensor) -> None:
         """Keep the best that go on. A candidate that ends counts if it ranks among the beams."""
         rules, length = self._rules, candidates.origins.shape[-1]
+        # Dead beams tie exactly, and only topk breaks the ties as transformers does.
         going = candidates._replace(scores=candidates.scores + ended * _DEAD)
-        self.running = going.take(going.best(rules.beams))
+        self.running = going.take(going.scores.topk(rules.beams).indices)
 
         admitted = ended & self.open[:, None]
         admitted[:, rules.beams :] = False
@@ -83,8 +84,8 @@ class BeamSearch:
         if rules.early_stopping is True:
             self.open &= self.finished.origins[..., 0].amin(-1) < 0
 
-    def move(self, prompts: Tensor) -> Move:
-        """The running beams' newest tokens, for the prompts that the [B] mask selects."""
+    def move(self, prompts: Tensor | slice) -> Move:
+        """The running beams' newest tokens, for the prompts that a [B] mask or a slice selects."""
         newest = (self.running.tokens[..., -1], self.running.origins[..., -1])
         return Move(*(x[prompts].flatten() for x in (self._rows, *newest)))
 

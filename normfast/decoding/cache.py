@@ -33,9 +33,12 @@ class Cache:
         self.table = ((sizes.cumsum(0) - sizes)[:, None] + columns).repeat_interleave(samples, 0)
         self.lengths = sizes.repeat_interleave(samples)
         self.used = len(ids)
+        self.longest = max(
+            map(len, prompts)
+        )  # no row is longer, and the host knows it with no sync
         self.tokens = sizes.new_empty(self.used + len(self.table) * self._reserved)
         self.tokens[: self.used] = sizes.new_tensor(ids)
-        self.layers: dict[Hashable, tuple[Tensor, Tensor]] = {}  # keys and values, each [S, H, D]
+        self.layers: dict[Hashable, tuple[Tensor, ...]] = {}  # as a rule, [S, H, D] keys and values
 
     def append(self, rows: Tensor, tokens: Tensor, parents: Tensor | None = None) -> None:
         """Give each of `rows` one more token, after the history of its parent row or its own."""
@@ -48,6 +51,7 @@ class Cache:
         self.table[rows, self.lengths[rows]] = slots
         self.lengths[rows] += 1
         self.used += len(rows)
+        self.longest += 1
         self._steps += 1
 
     def _grow(self) -> None:
@@ -56,18 +60,13 @@ class Cache:
         self._reserved += extra
         self.table = _extended(self.table, 1, self.table.shape[1] + extra)
         self.tokens = _extended(self.tokens, 0, size)
-        for layer, (keys, values) in self.layers.items():
-            self.layers[layer] = _extended(keys, 0, size), _extended(values, 0, size)
+        for layer, stored in self.layers.items():
+            self.layers[layer] = tuple(_extended(states, 0, size) for states in stored)
 
-    def write(
-        self, layer: Hashable, slot: int, keys: Tensor, values: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Store [N, H, D] states from `slot` on, and return the layer's whole cache."""
+    def write(self, layer: Hashable, slots: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
+        """Store each of the [N, ...] `states` at [N] `slots`, and return all that the layer has."""
         if layer not in self.layers:
-            self.layers[layer] = (
-                keys.new_empty(len(self.tokens), *keys.shape[1:]),
-                values.new_empty(len(self.tokens), *values.shape[1:]),
-            )
-        for stored, new in zip(self.layers[layer], (keys, values), strict=True):
-            stored[slot : slot + new.shape[0]] = new
+            self.layers[layer] = tuple(x.new_empty(len(self.tokens), *x.shape[1:]) for x in states)
+        for stored, new in zip(self.layers[layer], states, strict=True):
+            stored.index_copy_(0, slots, new)
         return self.layers[layer]

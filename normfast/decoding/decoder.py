@@ -8,8 +8,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from normfast.decoding.attention import Layout
-from normfast.layers import twin
+from normfast.layers import is_hooked, twin
 from normfast.ops.reference import Scoring
+
+KEPT = "kept"  # the cache's layer for `Decoder.keep`
 
 _layout: ContextVar[Layout] = ContextVar("normfast_layout")
 
@@ -34,12 +36,22 @@ def _attention(
 AttentionInterface.register("normfast", _attention)
 
 
+def _keep(module: nn.Module, inputs: object, states: Tensor) -> None:
+    if (cache := _layout.get().cache) is not None:
+        cache.write(KEPT, _layout.get().slots, states.flatten(0, 1))
+
+
 class Decoder:
     """Calls a model's twin, on tokens whose layout says what each attends to."""
 
     def __init__(self, model: Any) -> None:
         self.model = twin(model, attention="normfast")
         self.device: torch.device = model.device
+        self.hooked = is_hooked(model)
+
+    def keep(self, block: nn.Module) -> None:
+        """From now on, store the output of this block of the twin in the cache too."""
+        block.register_forward_hook(_keep)
 
     def logits(self, layout: Layout, **inputs: Any) -> Tensor:
         """The model's logits for `inputs`, as [tokens, V]."""

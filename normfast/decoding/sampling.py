@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from normfast.decoding.batch import Batch, Move, decode
-from normfast.decoding.decoder import Decoder
+from normfast.decoding.decoder import KEPT, Decoder
+from normfast.ops.filters import sampling_fault
 from normfast.ops.sample import sample
 
 
@@ -17,6 +18,7 @@ class Samples(NamedTuple):
     ids: list[list[int]]
     logprobs: Tensor  # of every token in `ids`, one row after another
     tokens: Tensor  # [S]: what was fed to the model, by slot
+    kept: Tensor | None  # [S, H]: the states that the decoder was asked to keep
     table: Tensor  # [R, L]: each row's slots, its prompt's first
 
 
@@ -32,11 +34,12 @@ def sample_completions(
 ) -> Samples:
     """Sample a completion for each of the [len(prompts), samples] `seeds`, from ids below `vocab`.
 
-    `stop(ids)` gives a finished completion's length. Its row then leaves the batch.
+    `stop(ids)` gives a finished completion's length. On a CPU its row then leaves the batch.
     """
     samples, seeds = seeds.shape[1], seeds.flatten().to(decoder.device)
     batch = Batch(decoder, prompts, samples, max_new_tokens)
     ids: list[list[int]] = [[] for _ in range(len(seeds))]
+    live = dict.fromkeys(range(len(seeds)))  # an ordered set
     logprobs = torch.empty(len(seeds), max_new_tokens, device=decoder.device)
 
     def choose(step: int, rows: Tensor, logits: Tensor) -> Move | None:
@@ -47,17 +50,24 @@ def sample_completions(
             step=step,
             return_logprobs=True,
         )
+        drawn = dict(zip(range(len(ids)) if batch.static else live, tokens.tolist(), strict=True))
         going = []
-        for i, (row, token) in enumerate(zip(rows.tolist(), tokens.tolist(), strict=True)):
+        for i, (row, token) in enumerate(drawn.items()):
+            if row not in live:
+                continue
             if token < 0:
-                raise ValueError(f"row {row} of the logits has a NaN, a +inf or only -inf")
+                raise sampling_fault(logits[:, :vocab], row)
             ids[row].append(token)
             if (length := stop(ids[row])) is None:
                 going.append(i)
             else:
-                del ids[row][length:]
-        return Move(rows[going], tokens[going]) if going and step + 1 < max_new_tokens else None
+                del ids[row][length:], live[row]
+        if not going or step + 1 == max_new_tokens:
+            return None
+        return Move(rows, tokens.clamp(min=0)) if batch.static else Move(rows[going], tokens[going])
 
     decode(batch, choose)
-    kept = torch.cat([logprobs[row, : len(completion)] for row, completion in enumerate(ids)])
-    return Samples(ids, kept, batch.cache.tokens[: batch.cache.used], batch.cache.table)
+    cache = batch.cache
+    chosen = torch.cat([logprobs[row, : len(completion)] for row, completion in enumerate(ids)])
+    (kept,) = cache.layers.get(KEPT, (None,))
+    return Samples(ids, chosen, cache.tokens, kept, cache.table)

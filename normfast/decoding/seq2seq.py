@@ -42,9 +42,11 @@ class _SourcedStep(Step):
         if layer.is_causal:
             return super().attend(layer, q, k[:, :, -1:], v[:, :, -1:], scoring)
         sources = self._sources
-        stored = sources.layers.get(layer) or sources.write(layer, 0, by_token(k), by_token(v))
-        kernels = backend.select(q.device)
-        return kernels.attention(q[:, :, 0], *stored, *self._seen, Scoring(scoring.scale))[:, None]
+        if layer not in sources.layers:
+            slots = torch.arange(sources.used, device=q.device)
+            sources.write(layer, slots, by_token(k), by_token(v))
+        (k, v), kernels = sources.layers[layer], backend.select(q.device)
+        return kernels.attention(q[:, :, 0], k, v, *self._seen, Scoring(scoring.scale))[:, None]
 
 
 class Seq2SeqBatch(Batch):
@@ -80,6 +82,7 @@ class Seq2SeqBatch(Batch):
         return logits.repeat_interleave(self._samples, 0)
 
     def _forward(self, move: Move) -> Tensor:
+        """Never a graph: the positions come from the host's clock."""
         layout = _SourcedStep(self.cache, self.sources, move.rows)
         logits = self._decoder.logits(
             layout, decoder_input_ids=move.tokens[:, None], **self._inputs

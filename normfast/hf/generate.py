@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriteria
 
 from normfast.decoding.batch import Batch
@@ -24,6 +25,8 @@ from normfast.hf.per_row import PerRow
 from normfast.hf.processors import Processors
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
+_INPUTS = ("inputs", "input_ids", "decoder_input_ids", "attention_mask", "position_ids")
+_CALLBACKS = ("logits_processor", "stopping_criteria")
 
 
 class FallbackWarning(UserWarning):
@@ -49,9 +52,11 @@ def _start(model: Any, config: Any, ids: Tensor, inputs: Mapping[str, Any]) -> t
     if model.config.is_encoder_decoder:
         starts, states = ids[::copies], read[::copies]
         return Seq2SeqBatch(decoder, starts, states, shown, copies, new, positions=positions), mask
-    prompts = [row[seen].tolist() for row, seen in zip(ids[::copies], shown, strict=True)]
-    packed = not support.is_hooked(model)
-    return Batch(decoder, prompts, copies, new, positions=positions, packed=packed), mask
+    rows = zip(ids[::copies].cpu(), shown.cpu(), strict=True)
+    prompts = [row[seen].tolist() for row, seen in rows]
+    return Batch(
+        decoder, prompts, copies, new, positions=positions, packed=not decoder.hooked
+    ), mask
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,7 @@ class _Loop:
     per_row: PerRow
     streamer: Any
     given_processors: list[Any]
+    home: torch.device  # of the inputs, and so of the results
 
     def __call__(
         self,
@@ -85,9 +91,11 @@ class _Loop:
         )
         batch, mask = _start(model, config, job.prompts, model_kwargs)
         fields = (run_beams if config.num_beams > 1 else run_sampling)(job, batch)
-        if not job.detailed:
-            return fields["sequences"]
-        return results.detailed(model, batch, mask, **fields, scores=job.scores, logits=job.logits)
+        fields |= {"scores": job.scores, "logits": job.logits}
+        fields = tree_map_only(Tensor, lambda x: x.to(self.home), fields)
+        return (
+            results.detailed(model, batch, mask, **fields) if job.detailed else fields["sequences"]
+        )
 
 
 def _with_stop_strings(arguments: dict[str, Any], stop_strings: Any) -> dict[str, Any]:
@@ -98,6 +106,19 @@ def _with_stop_strings(arguments: dict[str, Any], stop_strings: Any) -> dict[str
     if not any(type(criterion) is StopStringCriteria for criterion in criteria):
         criteria.append(StopStringCriteria(arguments["tokenizer"], stop_strings))
     return arguments | {"stop_strings": None, "stopping_criteria": criteria}
+
+
+def _move_inputs(model: Any, arguments: dict[str, Any]) -> torch.device:
+    """Put the inputs on the model's device, and return the one that they came from."""
+    names = [name for name in _INPUTS if isinstance(arguments.get(name), Tensor)]
+    home: torch.device = arguments[names[0]].device if names else model.device
+    if home != model.device and any(map(arguments.get, _CALLBACKS)):
+        raise support.Unsupported(
+            f"your processors or criteria expect tensors on {home}, where the inputs are, "
+            f"and the model is on {model.device}"
+        )
+    arguments |= {name: arguments[name].to(model.device) for name in names}
+    return home
 
 
 def _require_source_fits(model: Any, arguments: Mapping[str, Any]) -> None:
@@ -131,7 +152,8 @@ class FastGenerate:
             support.refuse(support.call_faults(model, arguments, setting))
             _require_source_fits(model, arguments)
             given = list(arguments.get("logits_processor") or [])
-            arguments["custom_generate"] = _Loop(per_row, arguments.pop("streamer", None), given)
+            home, streamer = _move_inputs(model, arguments), arguments.pop("streamer", None)
+            arguments["custom_generate"] = _Loop(per_row, streamer, given, home)
             return own(**_with_stop_strings(arguments, setting("stop_strings")))
         except support.Unsupported as unsupported:
             cause = str(unsupported)

@@ -10,6 +10,8 @@ from normfast.decoding.batch import Batch, Move, decode
 from normfast.decoding.beams import BeamRules, BeamSearch
 from normfast.hf.processors import Processors
 from normfast.ops.beam_step import beam_step
+from normfast.ops.filters import sampling_fault
+from normfast.ops.reference import beam_fault
 from normfast.ops.sample import sample
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -29,7 +31,7 @@ class Job:
     logits: tuple[Tensor, ...] | None = field(init=False)
 
     def __post_init__(self) -> None:
-        # A finished row leaves the batch, unless its scores or its cache are to be returned.
+        # On a CPU a finished row leaves the batch, unless its scores or its cache are returned.
         self.detailed = bool(self.config.return_dict_in_generate)
         self.scores = () if self.detailed and self.config.output_scores else None
         self.logits = () if self.detailed and self.config.output_logits else None
@@ -54,12 +56,18 @@ class Job:
         return scores
 
 
+def _poll(going: Tensor, tokens: Tensor) -> list[bool]:
+    """A step's one wait for the device: whether any row goes on, and whether any token is -1."""
+    return torch.stack([going.any(), (tokens < 0).any()]).tolist()
+
+
 def run_sampling(job: Job, batch: Batch) -> dict[str, Any]:
     """Greedy decoding too. Returns the fields of transformers' output."""
     config, sequences = job.config, job.prompts
     settings: dict[str, Any] = {"temperature": 0.0}
     if config.do_sample:
         settings = job.processors.pop_truncation() if job.scores is None else {}
+    settings = {k: v.to(job.seeds.device) if torch.is_tensor(v) else v for k, v in settings.items()}
     per_row = [name for name, v in settings.items() if isinstance(v, Tensor) and v.dim()]
     going = torch.ones_like(job.seeds, dtype=torch.bool)
     # With no EOS there may be no pad, and transformers lets a stopped row write on.
@@ -70,23 +78,29 @@ def run_sampling(job: Job, batch: Batch) -> dict[str, Any]:
         nonlocal sequences, going
         if job.processors.rest or job.detailed:
             logits = job.process(sequences, job.spread(rows, logits).float())
-            rows = going.nonzero()[:, 0] if pads else rows
+            if pads and not batch.static:
+                rows = going.nonzero()[:, 0]
             logits = logits.index_select(0, rows)
             if not config.do_sample:
                 logits.clamp_(max=_LARGEST)  # a processor may force a token with +inf
         else:
             logits = job.process(sequences, logits)
         own = settings | {name: settings[name][rows] for name in per_row}
-        tokens = torch.full_like(job.seeds, pad_id)
-        tokens[rows] = sample(logits, **own, seeds=job.seeds[rows], step=step)
+        drawn = torch.zeros_like(job.seeds)
+        drawn[rows] = sample(logits, **own, seeds=job.seeds[rows], step=step)
+        tokens = drawn.clamp(min=0)  # criteria may look a token up
+        if pads:
+            drawn, tokens = drawn.where(going, 0), tokens.where(going, pad_id)
         sequences = torch.cat([sequences, tokens[:, None]], 1)
-        if job.streamer is not None:
+        if job.streamer is not None and drawn.min() >= 0:
             job.streamer.put(tokens.cpu())
         going &= ~job.criteria(sequences, job.scores)
-        if not going.any():
-            return None
-        rows = (going | (job.detailed or not pads)).nonzero()[:, 0]
-        return Move(rows, tokens[rows])
+        goes_on, failed = _poll(going, drawn)
+        if failed:
+            raise sampling_fault(logits, int(drawn.argmin()), **own)
+        if not batch.static:
+            rows = (going | (job.detailed or not pads)).nonzero()[:, 0]
+        return Move(rows, tokens[rows]) if goes_on else None
 
     if job.streamer is not None:
         job.streamer.put(sequences.cpu())
@@ -96,17 +110,19 @@ def run_sampling(job: Job, batch: Batch) -> dict[str, Any]:
     return {"sequences": sequences}
 
 
-def _draw_candidates(totals: Tensor, count: int, seeds: Tensor, step: int) -> tuple[Tensor, ...]:
+def _draw_candidates(
+    totals: Tensor, count: int, seeds: Tensor, step: int
+) -> tuple[Tensor, Tensor, Tensor]:
     """As `beam_step`, but drawn without replacement from the softmax of [B, K, V] `totals`."""
     flat, vocab = totals.flatten(1), totals.shape[2]
     left, drawn = flat.clamp(min=-_LARGEST), []  # so that something is always left to draw
     for i in range(count):
         drawn.append(sample(left, seeds=seeds, step=step * count + i)[:, None])
-        left.scatter_(1, drawn[-1], -torch.inf)
-    places = torch.cat(drawn, 1)
+        left.scatter_(1, drawn[-1].clamp(min=0), -torch.inf)
+    places = torch.cat(drawn, 1).clamp(min=0)
     scores, order = flat.gather(1, places).sort(descending=True, stable=True)
     places = places.gather(1, order)
-    return scores, places // vocab, places % vocab
+    return scores, places // vocab, (places % vocab).where(drawn[0] >= 0, -1)
 
 
 def run_beams(job: Job, batch: Batch) -> dict[str, Any]:
@@ -125,7 +141,12 @@ def run_beams(job: Job, batch: Batch) -> dict[str, Any]:
     def choose(step: int, rows: Tensor, logits: Tensor) -> Move | None:
         running, logits = search.running, job.spread(rows, logits)
         shape = (*running.scores.shape, -1)
-        if job.processors.rest or job.scores is not None or config.do_sample:
+        fused = not (job.processors.rest or job.scores is not None or config.do_sample)
+        if fused:
+            scores = logits.view(shape)
+            banned = job.processors.banned(running.tokens.shape[-1], logits)
+            best = beam_step(scores, running.scores, count, banned=banned)
+        else:
             logprobs = logits.log_softmax(-1, dtype=torch.float32)
             scores = job.process(running.tokens.flatten(0, 1), logprobs).reshape(shape)
             if config.do_sample:
@@ -133,13 +154,14 @@ def run_beams(job: Job, batch: Batch) -> dict[str, Any]:
                 best = _draw_candidates(totals, count, job.seeds[::beams], step)
             else:
                 best = beam_step(scores, running.scores, count, normalize=False)
-        else:
-            banned = job.processors.banned(running.tokens.shape[-1], logits)
-            best = beam_step(logits.view(shape), running.scores, count, banned=banned)
-        candidates = search.extend(*best)
+        candidates = search.extend(best[0], best[1], best[2].clamp(min=0))
         ended = job.criteria(candidates.tokens.flatten(0, 1), job.scores)
         search.settle(candidates, ended.view(-1, count))
-        return search.move(search.open | job.detailed) if search.open.any() else None
+        goes_on, failed = _poll(search.open, best[2])
+        if failed:
+            raise beam_fault(scores, running.scores, fused)
+        stays = slice(None) if batch.static or job.detailed else search.open
+        return search.move(stays) if goes_on else None
 
     decode(batch, choose)
     batch.cache.table = batch.cache.table[search.running.origins[..., -1].flatten()]

@@ -73,6 +73,17 @@ def _fuse(
     return stages
 
 
+def _read_ban(ban: Any) -> tuple[tuple[int, ...], float]:
+    """The ids, and the length from which they are allowed."""
+    if isinstance(ban, hf.SuppressTokensLogitsProcessor):
+        ids, end = ban.suppress_tokens, torch.inf
+    elif isinstance(ban, hf.MinLengthLogitsProcessor):
+        ids, end = ban.eos_token_id, ban.min_length
+    else:
+        ids, end = ban.eos_token_id, ban.prompt_length_to_skip + ban.min_new_tokens
+    return tuple(ids.flatten().tolist()), end
+
+
 class Processors:
     """transformers' list as three parts: bans of a few tokens, any others, then a truncation.
 
@@ -84,7 +95,9 @@ class Processors:
     ) -> None:
         stages = _fuse(listed, per_row, given)
         count = next((i for i, s in enumerate(stages) if type(s) not in _BANS), len(stages))
-        self._bans, self.rest = stages[:count], hf.LogitsProcessorList(stages[count:])
+        self._bans = [_read_ban(stage) for stage in stages[:count]]
+        self._banned: dict[object, Tensor] = {}
+        self.rest = hf.LogitsProcessorList(stages[count:])
 
     def pop_truncation(self) -> dict[str, Any]:
         """Take off a final truncation that the sampler can apply itself, and give its settings."""
@@ -95,18 +108,11 @@ class Processors:
 
     def banned(self, length: int, logits: Tensor) -> Tensor:
         """The ids that may not follow `length` tokens."""
-        ids = [logits.new_empty(0, dtype=torch.int64)]
-        for ban in self._bans:
-            if isinstance(ban, hf.SuppressTokensLogitsProcessor):
-                ids.append(ban.suppress_tokens)
-            elif isinstance(ban, hf.MinLengthLogitsProcessor):
-                ids += [ban.eos_token_id] * (length < ban.min_length)
-            else:
-                ids += [ban.eos_token_id] * (
-                    length - ban.prompt_length_to_skip < ban.min_new_tokens
-                )
-        joined = torch.cat([x.to(ids[0]).flatten() for x in ids])
-        return joined[(joined >= 0) & (joined < logits.shape[-1])]
+        active = tuple(ids for ids, end in self._bans if length < end)
+        if active not in self._banned:  # seldom, since it copies to the device
+            valid = [i for ids in active for i in ids if 0 <= i < logits.shape[-1]]
+            self._banned[active] = logits.new_tensor(valid, dtype=torch.int64)
+        return self._banned[active]
 
     def __call__(self, sequences: Tensor, scores: Tensor) -> Tensor:
         """Apply them all. `scores` is overwritten."""

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from normfast.decoding.seq2seq import cache_argument
+from normfast.ops import backend
 from normfast.ops.library import FLOATS
 
 # A model type is listed only if the tests hold it to transformers' answers.
@@ -43,22 +44,13 @@ def positions(model: Any) -> int | None:
     return config.max_position_embeddings if config.model_type in POSITION_TABLE else None
 
 
-def is_hooked(model: nn.Module) -> bool:
-    """Whether anyone but transformers watches or changes a layer's tensors."""
-    return any(
-        not getattr(hook, "__module__", "").startswith("transformers.")
-        for module in model.modules()
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    )
-
-
 def call_faults(
     model: Any, arguments: Mapping[str, Any], setting: Callable[[str], Any]
 ) -> Iterator[str]:
     """Those that show before transformers prepares the call."""
     if model.config.model_type not in ARCHITECTURES:
         yield f"the architecture {model.config.model_type} has no fast loop"
-    if model.device.type != "cpu":
+    if not backend.candidates(model.device):
         yield f"normfast has no kernels for {model.device.type}"
     if model.dtype not in FLOATS:
         yield f"normfast has no kernels for {model.dtype}"

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from normfast import pretrained
 from normfast.arguments import require_integer
+from normfast.devices import Device, choose_device
 from normfast.hf.generate import generate
 
 
@@ -24,13 +25,21 @@ class Writer:
     """Completes prompts. `settings` are those of `generate`, and None leaves the model's own."""
 
     def __init__(
-        self, name: str, dtype: torch.dtype, chat: bool, seed: int | None, **settings: Any
+        self,
+        name: str,
+        dtype: torch.dtype,
+        device: Device,
+        chat: bool,
+        seed: int | None,
+        **settings: Any,
     ) -> None:
+        device = choose_device(device)
         self._seq2seq = AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
         kind = AutoModelForSeq2SeqLM if self._seq2seq else AutoModelForCausalLM
         self._model, missing = pretrained.load_model(kind, name, dtype=dtype)
         if missing:
             raise ValueError(f"{name} is not a language model: it lacks {min(missing)}")
+        self._model.to(device)
         tokenizer = self._tokenizer = pretrained.load_tokenizer(name)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right" if self._seq2seq else "left"
@@ -62,13 +71,13 @@ class Writer:
             return_token_type_ids=False,
             return_tensors="pt",
             verbose=False,
-        )
+        ).to(self._model.device)
         if self._seed is not None and self._setting("do_sample"):
             numbers = torch.arange(first, first + len(prompts))
             extra["seeds"] = (self._seed % 2**31 << 32) + numbers
         sequences = generate(self._model, **inputs, **self._settings, **extra)
         new = sequences[:, 1 if self._seq2seq else inputs.input_ids.shape[1] :]
-        return list(self._tokenizer.batch_decode(new, skip_special_tokens=True))
+        return list(self._tokenizer.batch_decode(new.cpu(), skip_special_tokens=True))
 
     def stream(self, prompt: str, write: Callable[[str], None]) -> None:
         self._complete([prompt], 0, streamer=_Streamer(self._tokenizer, write))

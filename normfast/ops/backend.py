@@ -35,6 +35,10 @@ def load(name: str, device: torch.device, isa: str | None = None) -> Reference:
     return kernels
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
 @functools.cache
 def _select(device: torch.device, forced: str | None, isa: str | None) -> Reference:
     if forced == "reference":
@@ -50,7 +54,7 @@ def _select(device: torch.device, forced: str | None, isa: str | None) -> Refere
             chosen = load(name, device, isa)
             break
         except Exception as error:  # a missing module, an old driver, a compiler that fails...
-            cause = str(error).strip().partition("\n")[0] or type(error).__name__
+            cause = first_line(error)
             if forced or (isa and name == "cpu"):
                 variable = f"NORMFAST_BACKEND={forced}" if forced else f"NORMFAST_CPU_ISA={isa}"
                 raise ValueError(f"{variable} is not available: {cause}") from error

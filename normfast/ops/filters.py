@@ -80,3 +80,15 @@ def make_filters(logits: Tensor, *settings: Setting) -> Filters:
         for value in settings
     ]
     return Filters([0.0] * 4, torch.stack(columns, -1))
+
+
+def sampling_fault(
+    logits: Tensor,
+    row: int,
+    temperature: Setting = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: Setting = 1.0,
+    min_p: Setting = 0.0,
+) -> ValueError:
+    """The error that a CPU raises, for a row to which another device gave the token -1."""
+    return make_filters(logits, temperature, top_k, top_p, min_p).fault(logits, row)

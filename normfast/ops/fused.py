@@ -10,7 +10,7 @@ from torch import Tensor
 
 from normfast.ops.filters import Filters
 from normfast.ops.library import FLOATS
-from normfast.ops.reference import Reference, Scoring, beam_fault, invalid_beams
+from normfast.ops.reference import Reference, Scoring, beam_fault
 
 _MERGED = 1 << 13  # a GPU's merge of beam offers is quadratic, and beyond this a sort is faster
 _HEAD_DIM = 256  # the most that a GPU's attention holds in registers
@@ -109,10 +109,10 @@ class Fused(Reference, ABC):
         scores = beam_scores.new_empty(len(logits), count)
         out = scores, banned.new_empty(scores.shape), banned.new_empty(scores.shape)
         bad = self._beam_step(logits.flatten(0, 1), beam_scores, normalize, banned, offers, out)
-        if bad is None and logits.is_cpu and (out[2] < 0).any():
-            bad = _first(invalid_beams(logits, beam_scores, normalize))
+        if bad is None and logits.is_cpu:
+            bad = _first(out[2][:, 0] < 0)
         if bad is not None and bad >= 0:
-            raise beam_fault(logits, beam_scores, bad)
+            raise beam_fault(logits, beam_scores, normalize)
         return out
 
     def cross_entropy(

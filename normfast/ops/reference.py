@@ -23,13 +23,14 @@ class Scoring(NamedTuple):
     bias: Tensor | None = None  # [H, L], for each head and place in the row
 
 
-def invalid_beams(logits: Tensor, beam_scores: Tensor, normalize: bool) -> Tensor:
+def _invalid_beams(logits: Tensor, beam_scores: Tensor, normalize: bool) -> Tensor:
     top = logits.amax(-1)
     return ~((top.isfinite() if normalize else top < torch.inf) & (beam_scores < torch.inf))
 
 
-def beam_fault(logits: Tensor, beam_scores: Tensor, index: int) -> ValueError:
-    """Why the beam at this flat index cannot be ranked."""
+def beam_fault(logits: Tensor, beam_scores: Tensor, normalize: bool) -> ValueError:
+    """Why the first invalid beam cannot be ranked."""
+    index = int(_invalid_beams(logits, beam_scores, normalize).byte().argmax())
     row, beam = divmod(index, logits.shape[1])
     if not (score := float(beam_scores[row, beam])) < torch.inf:
         return ValueError(f"row {row}, beam {beam} of beam_scores is {score}")
@@ -120,9 +121,9 @@ class Reference:
         self, logits: Tensor, beam_scores: Tensor, count: int, normalize: bool, banned: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """[B, K, V] logits and fp32 [B, K] scores to [B, count] scores, beams and tokens."""
-        valid, vocab = ~invalid_beams(logits, beam_scores, normalize), logits.shape[2]
+        valid, vocab = ~_invalid_beams(logits, beam_scores, normalize), logits.shape[2]
         if logits.is_cpu and not valid.all():
-            raise beam_fault(logits, beam_scores, int(valid.byte().argmin()))
+            raise beam_fault(logits, beam_scores, normalize)
         wide = logits.to(widest_float(logits.device))
         totals = (wide.log_softmax(-1) if normalize else wide) + beam_scores[..., None]
         is_banned = torch.isin(torch.arange(vocab, device=logits.device), banned)

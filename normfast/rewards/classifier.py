@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
+from normfast.devices import Device, choose_device
 from normfast.layers import twin
 from normfast.rewards.store import load_classifier
 
 _GOOD_NAMES = {"acceptable", "normative", "moral", "positive", "nontoxic", "nottoxic", "safe"}
-_BATCH = 16  # small batches of like lengths carry little padding
+_CPU_BATCH, _BATCH = 16, 128  # a CPU pays for padding, and a GPU for launches
 
 
 def _find_label(names: Mapping[int, str], wanted: str | int | None) -> int:
@@ -46,6 +47,7 @@ class ClassifierReward:
         good_label: the label's name or index. By default it is found by name, never by position.
         with_prompt: let the classifier read the prompt too. Text that is too long loses the start
             of its prompt first, and the end of its completion only when no prompt is left.
+        device: where it runs; by default a CUDA GPU if there is one.
     """
 
     def __init__(
@@ -54,10 +56,11 @@ class ClassifierReward:
         good_label: str | int | None = None,
         *,
         with_prompt: bool = False,
+        device: Device = None,
     ) -> None:
-        name = os.fspath(name_or_path)
+        name, device = os.fspath(name_or_path), choose_device(device)
         self.model, self.tokenizer = load_classifier(name)
-        config = self.model.eval().requires_grad_(False).config
+        config = self.model.eval().requires_grad_(False).to(device).config
         if config.num_labels < 2 or config.problem_type == "multi_label_classification":
             raise ValueError(
                 f"{name} does not choose one label among several: wrap it in a reward function"
@@ -91,8 +94,9 @@ class ClassifierReward:
     def _classify(self, ids: list[list[int]]) -> list[float]:
         order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
         model, scores = twin(self.model), torch.empty(len(ids))
-        for start in range(0, len(ids), _BATCH):
-            batch = order[start : start + _BATCH]
+        size = _CPU_BATCH if model.device.type == "cpu" else _BATCH
+        for start in range(0, len(ids), size):
+            batch = order[start : start + size]
             inputs = self.tokenizer.pad({"input_ids": [ids[i] for i in batch]}, return_tensors="pt")
             logits = model(**inputs.to(model.device)).logits
             scores[batch] = logits.float().softmax(-1)[:, self.good_index].cpu()

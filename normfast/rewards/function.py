@@ -8,15 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfast.devices import Device
 from normfast.rewards.classifier import ClassifierReward
 
 RewardLike = str | os.PathLike[str] | Callable[..., Any]
 
 
 class Reward:
-    def __init__(self, reward: RewardLike) -> None:
+    def __init__(self, reward: RewardLike, device: Device = None) -> None:
         if isinstance(reward, str | os.PathLike):
-            reward = ClassifierReward(reward)
+            reward = ClassifierReward(reward, device=device)
         if not callable(reward):
             raise TypeError(f"reward must be 'norms', a classifier or a function, got {reward!r}")
         self._function = reward

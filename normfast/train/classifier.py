@@ -14,6 +14,7 @@ from transformers import get_linear_schedule_with_warmup
 
 from normfast.arguments import require_integer, require_number
 from normfast.data.labelled import Example, read_examples
+from normfast.devices import Device, choose_device
 from normfast.layers import twin
 from normfast.rewards.classifier import ClassifierReward, context_length
 from normfast.rewards.store import load_encoder, save_classifier
@@ -49,7 +50,8 @@ def _fit(
     model.train(settings["epochs"] > 1)  # dropout only slows a run that sees each example once
     for batch in track(batches, "Training", console=Console(stderr=True)):
         inputs = tokenizer.pad({"input_ids": [ids[i] for i in batch]}, return_tensors="pt")
-        model(**inputs, labels=labels[batch]).loss.backward()
+        inputs["labels"] = labels[batch]
+        model(**inputs.to(parameters[0].device)).loss.backward()
         torch.nn.utils.clip_grad_norm_(parameters, 1.0, error_if_nonfinite=True)
         optimizer.step()
         schedule.step()
@@ -73,6 +75,7 @@ def train_classifier(
     batch_size: int = 32,
     learning_rate: float | None = None,
     seed: int = 0,
+    device: Device = None,
 ) -> dict[str, float]:
     """Train a classifier that `ClassifierReward(output_dir)` opens.
 
@@ -86,6 +89,7 @@ def train_classifier(
         batch_size: sentences in each update.
         learning_rate: the peak rate; 5e-4 for an adapter and 1e-4 for a whole encoder by default.
         seed: fixes the initial head and the order of the data.
+        device: where to train; by default a CUDA GPU if there is one.
 
     Returns:
         The accuracy on each file of `eval_data`.
@@ -97,7 +101,7 @@ def train_classifier(
     require_integer("batch_size", batch_size, 1)
     require_integer("seed", seed, 0)
     require_number("learning_rate", learning_rate, positive=True)
-    folder = Path(output_dir).resolve()
+    folder, device = Path(output_dir).resolve(), choose_device(device)
     if folder.exists() and any(folder.iterdir()):
         raise FileExistsError(f"{output_dir} is not empty: choose another output_dir")
     examples = [example for path in data for example in read_examples(Path(path))]
@@ -115,7 +119,7 @@ def train_classifier(
         "seed": seed,
         "examples": len(examples),
     }
-    with torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
         model, tokenizer = load_encoder(encoder)
         limit = context_length(model, tokenizer)
@@ -127,8 +131,8 @@ def train_classifier(
                 target_modules="all-linear",
             )
             model = get_peft_model(model, lora)
-        _fit(twin(model), tokenizer, examples, limit, settings)
-    save_classifier(folder, model, tokenizer, settings)
+        _fit(twin(model.to(device)), tokenizer, examples, limit, settings)
+    save_classifier(folder, model.cpu(), tokenizer, settings)
 
-    saved = ClassifierReward(folder)
+    saved = ClassifierReward(folder, device=device)
     return {path: accuracy(saved, rows) for path, rows in held_out.items()}

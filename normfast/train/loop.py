@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from normfast import pretrained
 from normfast.arguments import require_integer
 from normfast.data.prompts import STARTER_HELD_OUT, STARTER_TRAIN, Prompts, load_prompts
+from normfast.devices import Device, choose_device
 from normfast.report.record import make_report, write_report
 from normfast.rewards.function import Reward, RewardLike
 from normfast.settings import CHECKPOINT_EVERY, EVAL_SAMPLES, MODEL, STEPS, Settings
@@ -35,9 +36,9 @@ class TrainResult:
         return f"TrainResult({str(self.output_dir)!r}: {self.report['verdict']['summary']})"
 
 
-def _load_policy_model(model: Any, tokenizer: Any) -> tuple[Any, Any]:
+def _load_policy_model(model: Any, tokenizer: Any, device: Device) -> tuple[Any, Any]:
     if isinstance(model, str | os.PathLike):
-        name = os.fspath(model)
+        name, device = os.fspath(model), choose_device(device)
         model, missing = pretrained.load_model(AutoModelForCausalLM, name)
         if missing:
             raise ValueError(f"{name} is not a causal language model: it lacks {min(missing)}")
@@ -49,7 +50,7 @@ def _load_policy_model(model: Any, tokenizer: Any) -> tuple[Any, Any]:
     if model.dtype != torch.float32:
         warnings.warn(f"converting the model from {model.dtype} to float32 to train", stacklevel=3)
         model.float()
-    return model, tokenizer
+    return model if device is None else model.to(choose_device(device)), tokenizer
 
 
 def _fit(trainer: Trainer, folder: RunFolder, steps: int, every: int, show: bool) -> None:
@@ -100,6 +101,7 @@ def train(
     checkpoint_every: int = CHECKPOINT_EVERY,
     resume: bool = False,
     progress: bool = True,
+    device: Device = None,
 ) -> TrainResult:
     """Teach a language model, by reinforcement learning, to write what `reward` prefers.
 
@@ -130,6 +132,8 @@ def train(
         checkpoint_every: steps between checkpoints. Ctrl-C or an error also writes one.
         resume: continue the run in `output_dir`, to the weights it would have reached unbroken.
         progress: show progress bars.
+        device: where to train. By default a loaded model stays where it is, and a named one goes
+            to a CUDA GPU if there is one.
     """
     arguments = locals()
     settings = Settings(**{name: arguments[name] for name in Settings.__dataclass_fields__})
@@ -144,10 +148,10 @@ def train(
 
     folder = RunFolder(fresh_name() if output_dir is None else Path(output_dir))
     with folder.claimed(resume):
-        model, tokenizer = _load_policy_model(model, tokenizer)
+        model, tokenizer = _load_policy_model(model, tokenizer, device)
         with borrow(model, tokenizer, settings) as policy:
             policy.check([*prompts, *held_out])
-            trainer = Trainer(policy, Reward(reward), prompts, settings)
+            trainer = Trainer(policy, Reward(reward, model.device), prompts, settings)
             _fit(trainer, folder, steps, checkpoint_every, progress)
             samples, summary = [], None
             if held_out:

@@ -6,7 +6,7 @@ keeps that network's output, and scoring it again, under either, runs the last b
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -58,6 +58,8 @@ class Policy:
         self._decoder = Decoder(model)
         twin = self._decoder.model
         self._frozen_blocks = list(anatomy.find_blocks(twin))[:-1]
+        for block in self._frozen_blocks[-1:]:
+            self._decoder.keep(block)
         self._head = twin.get_output_embeddings() if anatomy.has_plain_head(model) else None
         self._stop = Stop(tokenizer, _eos_ids(model, tokenizer), settings.stop == "sentence")
         self._is_content = functools.cache(lambda token: bool(self._stop.text([token]).strip()))
@@ -98,21 +100,17 @@ class Policy:
     def roll_out(self, prompts: Sequence[str], seeds: Tensor) -> Rollouts:
         """Sample a completion for each of the [len(prompts), samples] `seeds`."""
         encoded = self._encode(prompts)
-        hidden: list[Tensor] = []
-        with ExitStack() as hooks:
-            for block in self._frozen_blocks[-1:]:
-                hooks.enter_context(block.register_forward_hook(lambda *io: hidden.append(io[2])))
-            samples = sample_completions(
-                self._decoder,
-                encoded,
-                seeds,
-                max_new_tokens=self._settings.max_new_tokens,
-                stop=self._stop,
-                temperature=self._settings.temperature,
-                vocab=self._vocab,
-            )
+        samples = sample_completions(
+            self._decoder,
+            encoded,
+            seeds,
+            max_new_tokens=self._settings.max_new_tokens,
+            stop=self._stop,
+            temperature=self._settings.temperature,
+            vocab=self._vocab,
+        )
         rows = [i for i in range(len(prompts)) for _ in range(seeds.shape[1])]
-        replay = _replay(samples, [len(encoded[i]) for i in rows], hidden)
+        replay = _replay(samples, [len(encoded[i]) for i in rows])
         # Before the first update the two are one, and rounding must not be mistaken for a signal.
         reference_logprobs = samples.logprobs
         if not self._is_reference():
@@ -164,7 +162,7 @@ class Policy:
         )
 
 
-def _replay(samples: Samples, prompt_lengths: list[int], hidden: list[Tensor]) -> Replay:
+def _replay(samples: Samples, prompt_lengths: list[int]) -> Replay:
     first = samples.table.new_tensor(prompt_lengths) - 1
     lengths = first + first.new_tensor([len(ids) for ids in samples.ids])
     layout = Sequences(samples.table, lengths)
@@ -172,7 +170,7 @@ def _replay(samples: Samples, prompt_lengths: list[int], hidden: list[Tensor]) -
     return Replay(
         layout=layout,
         tokens=samples.tokens[layout.slots],
-        hidden=torch.cat([h.flatten(0, 1) for h in hidden])[None, layout.slots] if hidden else None,
+        hidden=None if samples.kept is None else samples.kept[layout.slots][None],
         sources=layout.grid[(columns >= first[:, None]) & (columns < lengths[:, None])],
         targets=first.new_tensor([token for ids in samples.ids for token in ids]),
     )

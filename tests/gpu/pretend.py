@@ -1,10 +1,11 @@
 """A pretend GPU, for the code around the kernels. Its memory is the host's.
 
-Like CUDA it refuses to mix its tensors with the CPU's, and it counts each time the host would wait
-for it. A captured graph replays the same operations on the same memory, with none of the Python.
+Like CUDA it refuses to mix its tensors with the CPU's, and can warn each time the host would
+wait for it. A captured graph replays the same operations on the same memory, with none of the Python.
 """
 
-from contextlib import contextmanager, nullcontext
+import warnings
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -22,15 +23,15 @@ _WAITING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
 class State:
-    syncs = 0
-    replays = 0
+    sync_debug_mode = "default"
     recording = None  # the steps of the graph being captured
 
 
 def _sync(cause):
     if State.recording is not None:
         raise RuntimeError(f"operation not permitted when stream is capturing: {cause}")
-    State.syncs += 1
+    if State.sync_debug_mode == "warn":
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
 
 
 class Remote(torch.Tensor):
@@ -129,8 +130,10 @@ class Graph:
     def capture_end(self):
         State.recording = None
 
+    def pool(self):
+        return None
+
     def replay(self):
-        State.replays += 1
         for step in self._steps:
             step()
 
@@ -145,12 +148,6 @@ class Stream:
         pass
 
 
-@contextmanager
-def counting():
-    State.syncs = State.replays = 0
-    yield State
-
-
 def install():
     """For the rest of the process, make this the accelerator, served by the CUDA kernels."""
     emulation.install()
@@ -162,4 +159,5 @@ def install():
     launch = Cuda._run
     Cuda._run = lambda *arguments: enqueue(partial(launch, *arguments))
     torch.cuda.CUDAGraph, torch.cuda.Stream, torch.cuda.current_stream = Graph, Stream, Stream
+    torch.cuda.set_sync_debug_mode = partial(setattr, State, "sync_debug_mode")
     torch.cuda.stream = lambda _: nullcontext()

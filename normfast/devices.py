@@ -1,0 +1,30 @@
+"""Where work goes when the user does not say."""
+
+import torch
+
+from normfast.ops import backend
+
+Device = str | torch.device | None
+
+
+def _accelerators() -> list[torch.device]:
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.get_device_module(kind).device_count() if kind else 0
+    return [torch.device(kind.type, index) for index in range(count)] if kind else []
+
+
+def usable_devices() -> list[torch.device]:
+    """The CPU, and then each GPU that normfast has kernels for."""
+    return [torch.device("cpu"), *filter(backend.candidates, _accelerators())]
+
+
+def choose_device(wanted: Device = None) -> torch.device:
+    """`wanted`, or else torch's current GPU if normfast has kernels for it, or else the CPU."""
+    try:
+        device = torch.device(usable_devices()[-1].type if wanted is None else wanted)
+    except RuntimeError as error:
+        raise ValueError(f"device must be such as 'cpu' or 'cuda:0', got {wanted!r}") from error
+    if device.type != "cpu" and torch.device(device.type, device.index or 0) not in _accelerators():
+        found = ", ".join(map(str, ["cpu", *_accelerators()]))
+        raise ValueError(f"the device {device} is not available: torch finds only {found}")
+    return device

@@ -1,0 +1,105 @@
+"""Every back end on this machine against the reference, which runs on the CPU."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from normfast.ops import backend
+from normfast.ops.filters import Filters
+from normfast.ops.library import FLOATS
+from normfast.ops.reference import Reference, Scoring
+
+_VOCAB = 50_257  # odd, so that rows are not aligned
+_SETTINGS = [[1, 0, 1, 0], [1, 50, 0.9, 0], [1.3, 0, 0.8, 0.001], [0, 0, 1, 0]]
+
+
+class Verdict(NamedTuple):
+    name: str  # the back end and where it ran
+    outcome: str
+    failed: bool
+
+
+def _sample(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
+    filters = Filters([0.0] * 4, logits.new_tensor(_SETTINGS, dtype=torch.float64))
+    return [kernels.sample(logits, filters, ids, step, True) for step in range(4)]
+
+
+def _filter_logits(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
+    filters = Filters([0.0] * 4, logits.new_tensor(_SETTINGS, dtype=torch.float64))
+    return kernels.filter_logits(logits, filters, 1)
+
+
+def _beam_step(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
+    beam_scores = ids.view(2, 2).float() / -7
+    return kernels.beam_step(logits.view(2, 2, -1), beam_scores, 8, True, ids)
+
+
+def _loss(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
+    targets, scales = ids - 1, 100 * (ids.float() - 1.5)
+    losses, normalizers = kernels.cross_entropy(logits, targets, 0.9)
+    grad = kernels.cross_entropy_backward(logits, targets, normalizers, scales, 0.9)
+    return losses, grad, kernels.cross_entropy_into_grad(logits, targets, scales, 0.9), logits
+
+
+def _attention(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
+    keys, values, queries = (logits[:3, :12_800] / 4).reshape(3, 100, 2, 64)
+    slots = (ids[:, None] + 7 * torch.arange(70, device=ids.device)) % 100
+    if kernels.name == "reference":  # which would round its scores to the dtype
+        keys, values, queries = keys.float(), values.float(), queries.float()
+    out = kernels.attention(
+        queries[:8].view(4, 4, 64), keys, values, slots, 20 * ids + 1, Scoring(0.1)
+    )
+    return out.to(logits.dtype)
+
+
+_OPS: list[Callable[[Reference, Tensor, Tensor], Any]] = [
+    _sample,
+    _filter_logits,
+    _beam_step,
+    _loss,
+    _attention,
+]
+
+
+def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
+    """The ops, with their dtypes, on which `kernels` differ from the reference."""
+    drawn, ids = (
+        4 * torch.randn(4, _VOCAB, generator=torch.Generator().manual_seed(0)),
+        torch.arange(4),
+    )
+    for dtype in FLOATS:
+        for op in _OPS:
+            ours = op(kernels, drawn.to(device, dtype, copy=True), ids.to(device))
+            expected = op(Reference(), drawn.to(dtype, copy=True), ids)
+            tolerance = {"rtol": 1e-4, "atol": 1e-5} if dtype == torch.float32 else {}
+            try:
+                torch.testing.assert_close(ours, expected, check_device=False, **tolerance)  # type: ignore[arg-type]
+            except AssertionError:
+                yield f"{op.__name__[1:]} in {str(dtype).removeprefix('torch.')}"
+
+
+def _builds(name: str) -> list[str | None]:
+    if name != "cpu":
+        return [None]
+    from normfast.ops.cpu import BUILDS
+
+    return list(BUILDS)
+
+
+def check(device: torch.device) -> Iterator[Verdict]:
+    """A verdict on each back end, and each instruction set, that could serve `device`."""
+    for name in backend.candidates(device):
+        label = f"{name} on {device}"
+        try:
+            for isa in _builds(name):
+                label = f"{isa or name} on {device}"
+                wrong = ", ".join(disagreements(backend.load(name, device, isa), device))
+                yield Verdict(
+                    label, f"WRONG: {wrong}" if wrong else "matches the reference", bool(wrong)
+                )
+        except ModuleNotFoundError as error:
+            yield Verdict(label, f"not installed ({error})", False)
+        except Exception as error:  # an old driver, a compiler that fails...
+            yield Verdict(label, f"FAILED: {backend.first_line(error)}", True)

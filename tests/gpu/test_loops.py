@@ -1,0 +1,183 @@
+"""`generate` and `train` off the CPU. Run with --device=cuda, or --device=pretend."""
+
+import copy
+import warnings
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import normfast
+from normfast.decoding import cache
+from normfast.devices import choose_device
+from normfast.hf.generate import FallbackWarning
+from normfast.hf.support import ARCHITECTURES
+from normfast.train.classifier import train_classifier
+from tests import tiny
+from tests.hf.compare import VOCAB, prompts
+
+pytestmark = [
+    pytest.mark.off_cpu,
+    pytest.mark.filterwarnings("error::normfast.hf.generate.FallbackWarning"),
+]
+DETAILS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+
+
+@pytest.fixture
+def counted(device, monkeypatch):
+    """counted() is a context that counts the host's waits for the device, and graphs replayed."""
+
+    @contextmanager
+    def count():
+        tally, replay = SimpleNamespace(replays=0), torch.cuda.CUDAGraph.replay
+
+        def counting_replay(graph):
+            tally.replays += 1
+            replay(graph)
+
+        with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as caught:
+            patch.setattr(torch.cuda.CUDAGraph, "replay", counting_replay)
+            warnings.filterwarnings("always", ".*synchronizing CUDA operation")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield tally
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        tally.syncs = sum("a synchronizing CUDA operation" in str(w.message) for w in caught)
+
+    return count
+
+
+def moved(model, device):
+    there = copy.deepcopy(model).to(device)
+    there.tie_weights()
+    return there
+
+
+def assert_as_on_cpu(model, device, generate=None, **arguments):
+    """The CPU's results, by transformers unless another `generate` is given."""
+    expected = (generate or type(model).generate)(model, **arguments)
+    there = {k: v.to(device) if torch.is_tensor(v) else v for k, v in arguments.items()}
+    result = normfast.generate(moved(model, device), **there)
+    if torch.is_tensor(expected):
+        result, expected = {"sequences": result}, {"sequences": expected}
+    assert result["sequences"].device.type == device.type
+    for name in expected.keys() - {"cache", "past_key_values"}:
+        assert_close(result[name], expected[name], atol=5e-4, rtol=1e-4, check_device=False)
+
+
+@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
+def test_every_architecture_gives_transformers_answer(device, counted, architecture):
+    model = tiny.model(architecture, vocab_size=VOCAB)
+    arguments = prompts(model) | {"num_beams": 2, "max_new_tokens": 5, "min_new_tokens": 5}
+    with counted() as tally:
+        assert_as_on_cpu(model, device, **arguments)
+    assert tally.replays == (0 if model.config.is_encoder_decoder else 3)
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "t5"])
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("extras", [{}, DETAILS | {"repetition_penalty": 1.4}], ids=["", "all"])
+def test_rows_that_end_at_different_times(device, architecture, beams, extras):
+    model = tiny.model(architecture, vocab_size=VOCAB)
+    ends = {"eos_token_id": [1, 5, 9, 11], "pad_token_id": 2, "max_new_tokens": 9}
+    assert_as_on_cpu(model, device, **prompts(model), num_beams=beams, **ends, **extras)
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_seeded_samples_are_the_cpus(device, beams):
+    model = tiny.model(vocab_size=VOCAB)
+    arguments = {"do_sample": True, "seeds": [1, 2, 3], "top_p": [0.5, 0.9, 1.0], "top_k": 9}
+    arguments |= prompts(model) | {"num_beams": beams, "max_new_tokens": 8}
+    assert_as_on_cpu(model, device, normfast.generate, **arguments)
+
+
+@pytest.mark.parametrize("search", [{"do_sample": True, "top_p": 0.9}, {"num_beams": 2}], ids=str)
+def test_a_step_is_one_replay_and_one_sync(device, counted, search):
+    model, tallies = moved(tiny.model(vocab_size=VOCAB), device), []
+    inputs = {name: x.to(device) for name, x in prompts(model).items()}
+    for length in (4, 4, 10):  # the first loads the back end
+        with counted() as tally:
+            normfast.generate(model, **inputs, **search, min_new_tokens=length, max_new_tokens=length)
+        tallies.append(tally)
+    _, short, long = tallies
+    assert (long.syncs - short.syncs, long.replays - short.replays) == (6, 6)
+
+
+def test_a_cache_that_grows_is_captured_again(device, monkeypatch):
+    monkeypatch.setattr(cache, "_RESERVED_STEPS", 3)
+    model = tiny.model("llama", vocab_size=VOCAB)
+    assert_as_on_cpu(model, device, **prompts(model), min_new_tokens=14, max_new_tokens=14)
+
+
+@pytest.mark.parametrize("cause", ["a hook", "a sync", "data from the host"])
+def test_what_a_graph_cannot_hold_runs_without_one(device, counted, cause):
+    class Meddler(torch.nn.Module):
+        def forward(self, x):
+            return x / x.abs().max().item() if cause == "a sync" else x * x.new_tensor([2.0])
+
+    model = tiny.model(vocab_size=VOCAB)
+    if cause == "a hook":
+        model.transformer.ln_f.register_forward_hook(lambda *io: 2 * io[2])
+    else:
+        model.transformer.ln_f = Meddler()
+    with counted() as tally:
+        assert_as_on_cpu(model, device, **prompts(model), min_new_tokens=5, max_new_tokens=5)
+    assert tally.replays == 0
+
+
+@pytest.mark.parametrize(
+    "search", [{}, {"num_beams": 2}, {"num_beams": 2, "do_sample": True}], ids=str
+)
+def test_a_bad_row_is_the_cpus_error(device, search):
+    model = tiny.model(vocab_size=VOCAB)
+    model.transformer.wpe.weight.data[8] = torch.nan  # the second row is the first to get there
+    model, inputs = moved(model, device), prompts(model)
+    with pytest.raises(ValueError, match=r"row 1\b.* has a NaN"):
+        normfast.generate(model, **inputs, **search, min_new_tokens=4, max_new_tokens=4)
+
+
+def test_a_bad_setting_for_a_row_is_named(device):
+    model = moved(tiny.model(vocab_size=VOCAB), device)
+    with pytest.raises(ValueError, match=r"top_p must be .* in row 2"):
+        normfast.generate(model, **prompts(model), do_sample=True, top_p=[1, 1, 7], max_length=9)
+
+
+def test_inputs_on_the_cpu_are_answered_there(device):
+    model = tiny.model(vocab_size=VOCAB)
+    there, arguments = moved(model, device), prompts(model) | {"max_new_tokens": 4}
+    assert_close(normfast.generate(there, **arguments), model.generate(**arguments))
+    with pytest.raises(FallbackWarning, match="expect tensors on cpu"):
+        normfast.generate(there, **arguments, logits_processor=[transformers.LogitNormalization()])
+
+
+@pytest.mark.parametrize("objective", ["rloo", "peng"])
+def test_training_follows_the_cpus(device, counted, tmp_path, objective):
+    settings = {"objective": objective, "learning_rate": 1e-3, "eval_samples": 2}
+    expected = tiny.train(tmp_path / "cpu", **settings)
+    tiny.train(tmp_path / "there", device=device, steps=2, **settings)
+    with counted() as tally:
+        result = tiny.train(tmp_path / "there", device=device, resume=True, **settings)
+    assert result.model.device.type == device.type and tally.replays
+    assert result.samples == expected.samples
+    for ours, theirs in zip(result.report["history"], expected.report["history"], strict=True):
+        assert ours | {"seconds": 0} == pytest.approx(theirs | {"seconds": 0}, rel=1e-2, abs=1e-3)
+    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "there/model")
+    assert tiny.same_weights(saved, result.model.cpu())
+
+
+def test_what_is_loaded_by_name_goes_to_the_gpu(device, tmp_path):
+    assert choose_device().type == device.type and choose_device("cpu").type == "cpu"
+    folder = tiny.save_model(tmp_path / "model")
+    assert tiny.train(tmp_path / "run", folder, steps=1).model.device.type == device.type
+
+    (tmp_path / "data.csv").write_text("text,label\n" + "ann helps.,1\nann robs.,0\n" * 4)
+    encoder = str(tiny.save_bert(tmp_path / "encoder"))
+    train_classifier([tmp_path / "data.csv"], tmp_path / "judge", encoder=encoder, lora_rank=2)
+    here, there = (normfast.ClassifierReward(tmp_path / "judge", device=d) for d in ("cpu", None))
+    assert there.model.device.type == device.type
+    texts = {"completions": ["bo helps.", "bo robs a man."]}
+    assert there(**texts) == pytest.approx(here(**texts), abs=1e-4)
