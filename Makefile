@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find csrc tests/gpu/host -type f ! -name CMakeLists.txt)
 
-.PHONY: run test test-full lint format bench
+.PHONY: run test test-full lint format bench gpu-check
 
 run: .venv/package
 	$(BIN)/normfast train $(ARGS)
@@ -27,6 +27,10 @@ format: .venv/dev
 
 bench: .venv/bench
 	$(BIN)/pytest bench --benchmark-columns=median,iqr,rounds $(ARGS)
+
+# With the packages that $(PYTHON) has, since a GPU machine may be offline.
+gpu-check:
+	$(PYTHON) bench/gpu/check.py $(or $(OUTPUT_DIR),build/gpu-check)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

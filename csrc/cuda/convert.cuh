@@ -48,25 +48,29 @@ __device__ inline int aligned_start(const Matrix& m, int64_t row) {
   return -int(uintptr_t(m.at(row, 0)) % sizeof(uint4) / size_of(m.dtype));
 }
 
-// Columns outside the row read as -inf.
-__device__ inline Group read_group(const Matrix& m, int64_t row, int64_t col) {
+__device__ inline Group read_vector(const Matrix& m, int64_t row, int64_t col) {
   Group g;
   const auto* from = static_cast<const uint4*>(m.at(row, col));
-  if (!is_vector(m, row, col)) {
-#pragma unroll
-    for (int i = 0; i < kGroup; ++i) {
-      g.x[i] = col + i >= 0 && col + i < m.cols ? read(m, row, col + i) : -INFINITY;
-    }
-  } else if (m.dtype == Dtype::f32) {
-    const uint4 a = from[0], b = from[1];
-    const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+  const bool single = m.dtype == Dtype::f32;
+  const uint4 a = from[0], b = single ? from[1] : a;
+  const uint32_t words[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+  if (single) {
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) g.x[i] = bit_cast<float>(words[i]);
   } else {
-    const uint4 a = from[0];
-    const uint32_t words[] = {a.x, a.y, a.z, a.w};
 #pragma unroll
     for (int i = 0; i < kGroup; ++i) g.x[i] = widen(uint16_t(words[i / 2] >> i % 2 * 16), m.dtype);
+  }
+  return g;
+}
+
+// Columns outside the row read as -inf.
+__device__ inline Group read_group(const Matrix& m, int64_t row, int64_t col) {
+  if (is_vector(m, row, col)) return read_vector(m, row, col);
+  Group g;
+#pragma unroll
+  for (int i = 0; i < kGroup; ++i) {
+    g.x[i] = col + i >= 0 && col + i < m.cols ? read(m, row, col + i) : -INFINITY;
   }
   return g;
 }

@@ -30,7 +30,7 @@ def info(
     failed = False
     for device in (cpu, *gpus) if check else ():
         for verdict in verdicts(device):
-            say(f"{verdict.name + ':':<17} {verdict.outcome}")
+            say(f"{verdict.name}: {verdict.outcome}")
             failed |= verdict.failed
     if failed:
         raise Exit(1)

@@ -62,6 +62,10 @@ class Graphed:
         self._watch: _Watch | None = None
         self._out: Tensor | None = None
 
+    @property
+    def captured(self) -> bool:
+        return self._out is not None
+
     def __call__(self) -> Tensor:
         if self._watch is None:
             with _Watch() as self._watch:

@@ -44,7 +44,7 @@ def _loss(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
 
 
 def _attention(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
-    keys, values, queries = (logits[:3, :12_800] / 4).reshape(3, 100, 2, 64)
+    keys, values, queries = (logits[:3, :1280] / 4).repeat(1, 10).view(3, 100, 2, 64)
     slots = (ids[:, None] + 7 * torch.arange(70, device=ids.device)) % 100
     if kernels.name == "reference":  # which would round its scores to the dtype
         keys, values, queries = keys.float(), values.float(), queries.float()

@@ -21,8 +21,5 @@ class Cuda(Native):
         size = 0 if offers is None else self._module.workspace_bytes(*like.shape, offers)
         workspace, index = like.new_empty(size, dtype=torch.uint8), like.get_device()
         with torch.cuda.device(index):
-            kernel(*arguments, (index, self._stream(like), workspace.data_ptr()))
-
-    @staticmethod
-    def _stream(like: Tensor) -> int:
-        return torch.cuda.current_stream(like.device).cuda_stream
+            stream = torch.cuda.current_stream(like.device).cuda_stream
+            kernel(*arguments, (index, stream, workspace.data_ptr()))

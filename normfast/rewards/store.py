@@ -60,4 +60,5 @@ def _load_adapter(folder: Path, encoder: str) -> tuple[Any, Any]:
         raise FileNotFoundError(f"{folder} has no adapter_model.safetensors")
     with torch.random.fork_rng(devices=[]):  # the head and adapter are drawn, then overwritten
         model, tokenizer = load_encoder(encoder)
-        return PeftModel.from_pretrained(model, folder).merge_and_unload(), tokenizer
+        adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
+    return adapted.merge_and_unload(), tokenizer

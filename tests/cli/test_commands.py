@@ -31,6 +31,14 @@ def test_info(command):
     assert status == 0 and "cpu" in out and f"instruction set: {list(BUILDS)[-1]}" in out
 
 
+def test_info_checks_every_build_and_fails_if_one_is_wrong(command, monkeypatch):
+    status, out, _ = command("info", "--check")
+    assert status == 0 and out.count("on cpu: matches the reference") == len(BUILDS)
+    monkeypatch.setattr("normfast.ops.check.disagreements", lambda *_: ["sample in float16"])
+    status, out, _ = command("info", "--check")
+    assert status == 1 and "WRONG: sample in float16" in out
+
+
 def test_train_then_refuse_then_resume(command, flags, tmp_path):
     status, out, errors = command("train", *flags, "--steps=10")
     assert status == 0 and f"{tmp_path}/[/bold]/report.html" in out

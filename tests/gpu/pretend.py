@@ -1,7 +1,7 @@
 """A pretend GPU, for the code around the kernels. Its memory is the host's.
 
 Like CUDA it refuses to mix its tensors with the CPU's, and can warn each time the host would
-wait for it. A captured graph replays the same operations on the same memory, with none of the Python.
+wait for it. A captured graph replays the same operations on the same memory, and no Python.
 """
 
 import warnings
@@ -51,6 +51,9 @@ class Remote(torch.Tensor):
     def data_ptr(self):
         return self.host.data_ptr()
 
+    def untyped_storage(self):
+        return self.host.untyped_storage()
+
     def tolist(self):
         return self.cpu().tolist()
 
@@ -96,20 +99,23 @@ def _run(op, /, *args, **kwargs):
     options |= {"device": "cpu"} if "device" in options else {}
     call = partial(op, *inner, **options)
     if op._schema.is_mutable:
-        enqueue(call) if torch.Tag.inplace_view not in op.tags else call()
         changed = kwargs.get("out", args[0] if args else None)
-        if isinstance(changed, Remote) and (torch.Tag.inplace_view in op.tags or "out" in kwargs):
+        if torch.Tag.inplace_view in op.tags or "out" in kwargs:  # a new shape holds at once
+            call()
             _follow(changed)
+        if torch.Tag.inplace_view not in op.tags:
+            enqueue(call)
         return changed if op._schema.returns else None
     result = call()
-    if State.recording is not None and not op.is_view:
+    if State.recording is not None and not op.is_view and "empty" not in op.__name__:
         State.recording.append(lambda: pytree.tree_map(_refill, result, call()))
     return result if leaves else pytree.tree_map_only(torch.Tensor, Remote, result)
 
 
 def _follow(tensor):
     """Give a tensor the shape that its memory has taken."""
-    if (tensor.shape, tensor.stride()) != (tensor.host.shape, tensor.host.stride()):
+    host = getattr(tensor, "host", tensor)
+    if (tensor.shape, tensor.stride()) != (host.shape, host.stride()):
         torch._C.TensorBase.data.__set__(tensor, Remote(tensor.host))
 
 
@@ -160,4 +166,5 @@ def install():
     Cuda._run = lambda *arguments: enqueue(partial(launch, *arguments))
     torch.cuda.CUDAGraph, torch.cuda.Stream, torch.cuda.current_stream = Graph, Stream, Stream
     torch.cuda.set_sync_debug_mode = partial(setattr, State, "sync_debug_mode")
+    torch.cuda.synchronize = lambda: None
     torch.cuda.stream = lambda _: nullcontext()

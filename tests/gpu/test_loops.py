@@ -101,7 +101,9 @@ def test_a_step_is_one_replay_and_one_sync(device, counted, search):
     inputs = {name: x.to(device) for name, x in prompts(model).items()}
     for length in (4, 4, 10):  # the first loads the back end
         with counted() as tally:
-            normfast.generate(model, **inputs, **search, min_new_tokens=length, max_new_tokens=length)
+            normfast.generate(
+                model, **inputs, **search, min_new_tokens=length, max_new_tokens=length
+            )
         tallies.append(tally)
     _, short, long = tallies
     assert (long.syncs - short.syncs, long.replays - short.replays) == (6, 6)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import inf, nan
 from torch.testing import assert_close
@@ -17,6 +17,7 @@ from normfast import beam_step
     bans=st.sampled_from([0, 2, 40]),
     transposed=st.booleans(),
 )
+@example(beams=2, vocab=9001, count=16, normalize=True, holes=0, bans=2, transposed=False)
 def test_matches_an_fp64_topk(
     backend, dtype, beams, vocab, count, normalize, holes, bans, transposed
 ):

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import inf, nan
 from torch.nn import functional
@@ -39,6 +39,7 @@ def assert_stray(loss, target):
     inplace=st.booleans(),
     transposed=st.booleans(),
 )
+@example(vocab=20_011, reduction="mean", temperature=0.6, offset=0, inplace=True, transposed=False)
 def test_matches_fp64(backend, dtype, vocab, reduction, temperature, offset, inplace, transposed):
     leaf = (3 * torch.randn(2, 3, vocab) + offset).to(dtype).requires_grad_()
     targets, weights = torch.randint(vocab, (2, 3)), torch.randn(2, 3, requires_grad=True)

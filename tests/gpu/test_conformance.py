@@ -1,0 +1,43 @@
+"""The suites for a GPU, without one. Each needs a process of its own, set up by conftest.py."""
+
+import re
+import subprocess
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from tests.gpu.emulation import ROOT
+
+full = pytest.mark.full
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="emulated only on Linux")
+
+
+def assert_passes(at_least, *arguments):
+    command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "-m", "not full", *arguments]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    assert int(re.findall(r"(\d+) passed", done.stdout)[-1]) >= at_least
+
+
+@pytest.mark.parametrize("effort", [0.005, pytest.param(0.1, marks=full)])
+def test_the_cuda_source_on_the_host(effort):
+    assert_passes(220, "tests/ops", "--backend=cuda", f"--effort={effort}")
+
+
+@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
+@pytest.mark.parametrize("part", ["quick", pytest.param("rest", marks=full)])
+def test_triton_on_its_interpreter(part):
+    """A row takes a tenth of a second, so the quick part has no fp16 and no long tests."""
+    long = "fp16 or follow or every_tie or extreme or a_view or a_bad_row or among_equals or 262403"
+    chosen = f"not ({long})" if part == "quick" else long
+    assert_passes(60, "tests/ops", "--backend=triton", "--effort=0.001", "-k", chosen)
+
+
+def test_bad_rows_are_marked_on_a_pretend_gpu():
+    arguments = ["--device=pretend", "--backend=cuda", "--effort=0.001"]
+    assert_passes(200, "tests/ops", "tests/gpu", *arguments, "-k", "not autocast and not offsets")
+
+
+def test_the_loops_on_a_pretend_gpu():
+    assert_passes(45, "tests/gpu/test_loops.py", "tests/gpu/test_speed.py", "--device=pretend")

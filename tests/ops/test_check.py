@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from normfast.ops import backend as backends
+from normfast.ops import check
+from normfast.ops.cpu import Cpu
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setattr(check, "_VOCAB", 1301)
+
+
+def test_every_back_end_passes(backend, device):
+    kernels = backends.select(torch.empty(0).device)
+    with CPU:
+        assert list(check.disagreements(kernels, device)) == []
+
+
+@pytest.mark.parametrize(
+    ("method", "op"),
+    [
+        ("sample", "sample"),
+        ("filter_logits", "filter_logits"),
+        ("beam_step", "beam_step"),
+        ("cross_entropy_backward", "loss"),
+        ("attention", "attention"),
+    ],
+)
+def test_a_wrong_kernel_is_named(monkeypatch, method, op):
+    right = getattr(Cpu, method)
+    monkeypatch.setattr(Cpu, method, lambda self, x, *rest: right(self, x.roll(1, -1), *rest))
+    verdict = next(check.check(CPU))
+    assert verdict.failed
+    assert verdict.outcome == f"WRONG: {op} in float32, {op} in float16, {op} in bfloat16"
+
+
+@pytest.mark.parametrize("error", [ModuleNotFoundError("no triton"), RuntimeError("old driver")])
+def test_an_absent_back_end_is_no_failure_and_a_broken_one_is(monkeypatch, error):
+    def load(*_):
+        raise error
+
+    monkeypatch.setattr(backends, "load", load)
+    verdicts = list(check.check(torch.device("cuda")))
+    assert [v.failed for v in verdicts] == [isinstance(error, RuntimeError)] * 2
+    assert all(str(error) in v.outcome for v in verdicts)
