@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from normfast._kernels import ranking
-from normfast._kernels.convert import INF, nan, softmax_scale, wide
+from normfast._kernels.convert import FLT_MAX, INF, nan, softmax_scale, wide
 from normfast._kernels.ranking import CHUNK
 from normfast._kernels.sample import weigh
 
@@ -38,7 +38,7 @@ def offer(
     valid = (top < INF) & ((top > -INF) | (normalize == 0)) & (shift < INF)
     if valid:
         if normalize != 0:
-            every = tl.full([], -ranking.FLT_MAX, tl.float32)
+            every = tl.full([], -FLT_MAX, tl.float32)
             total = weigh(row, (top, softmax_scale(wide(1))), every, ranking.EVERY_ID, TILE)
             shift -= top.to(tl.float64) + tl.log(total)
         logit, last_id = ranking.best(row, top, n, TILE)

@@ -17,7 +17,9 @@ _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 class _Watch(TorchDispatchMode):
     """Notices what a graph cannot hold: a wait for the device, or data on the host."""
 
-    capturable = True
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.capturable = True
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})

@@ -20,10 +20,10 @@ _TILE = 16  # chunks that a program reads at once
 _NO_FILTERS = Filters((1.0, 0.0, 1.0, 0.0), None)
 
 
-def _launch(kernel: Any, programs: int, first: Tensor, *arguments: Any, **options: Any) -> None:
+def _launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     if programs:
-        with torch.cuda.device(first.get_device()):
-            kernel[(programs,)](first, *arguments, **options)
+        with torch.cuda.device(arguments[0].get_device()):
+            kernel[(programs,)](*arguments, **options)
 
 
 class _Rows:
@@ -98,7 +98,9 @@ class Triton(Fused):
     ) -> None:
         block = min(8192, max(256, triton.next_power_of_2(logits.shape[1])))
         _launch(
-            *(cross_entropy.cross_entropy, len(logits), logits, *logits.stride(), logits.shape[1]),
+            cross_entropy.cross_entropy,
+            len(logits),
+            *(logits, *logits.stride(), logits.shape[1]),
             *(targets, float(temperature), normalizers, losses, scales, grad),
             0 if grad is None else grad.stride(0),
             BLOCK=block,

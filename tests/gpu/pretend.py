@@ -107,8 +107,9 @@ def _run(op, /, *args, **kwargs):
             enqueue(call)
         return changed if op._schema.returns else None
     result = call()
-    if State.recording is not None and not op.is_view and "empty" not in op.__name__:
-        State.recording.append(lambda: pytree.tree_map(_refill, result, call()))
+    if State.recording is not None and not op.is_view:
+        allocates = "empty" in op.__name__  # it does no work, but the graph must hold its memory
+        State.recording.append(lambda: allocates or pytree.tree_map(_refill, result, call()))
     return result if leaves else pytree.tree_map_only(torch.Tensor, Remote, result)
 
 
