@@ -72,7 +72,7 @@ def install(folder, **environment):
     """`pip install` a clean copy of the source beside this torch, and return its python."""
     source = folder / "source"
     built = shutil.ignore_patterns(".*", "build", "runs", "*.so", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, source, ignore=built)
+    shutil.copytree(ROOT, source, ignore=built, symlinks=True)
     subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
     (site,) = folder.glob("env/lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -80,6 +80,8 @@ def install(folder, **environment):
         [folder / "env/bin/pip", "install", source], check=True, env=os.environ | environment
     )
     shutil.rmtree(source / "normfast")
+    assert not (site / "kernels").exists() and (site / "normfast/_kernels/sample.py").is_file()
+    assert bool(list(site.glob("normfast/_cuda.*"))) == bool(shutil.which("nvcc"))
     return folder / "env/bin/python"
 
 
@@ -87,6 +89,7 @@ def install(folder, **environment):
 def test_pip_install_with_no_flags(tmp_path):
     code = """
 import normfast, torch
+import normfast.ops.triton
 normfast.train(steps=1, prompts_per_step=1, eval_prompts=["Hi"], output_dir="run")
 print(normfast.__file__, normfast.ops.backend.select(torch.device("cpu")).name, torch.__version__)
 """
