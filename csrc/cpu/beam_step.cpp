@@ -8,23 +8,29 @@
 namespace normfast::NORMFAST_ISA {
 namespace {
 
-double log_sum_exp(const Ranking& row) {
-  const Softmax softmax(row.max(), 1);
-  double total = 0;
-  for (int c = 0; c < row.chunks(); ++c) {
+// Reads a row and returns its log-sum-exp, by an online softmax in each lane.
+double read_normalizer(Ranking& row, const Matrix& logits, int64_t r) {
+  constexpr float kScale = kLog2e;
+  Floats top = splat(-FLT_MAX), total{};
+  row.read(logits, r, [&](const float* x, Floats maxima) {
+    const Floats higher = max(maxima, top);
     Floats sum{};
-#pragma GCC unroll 4
-    for (int i = 0; i < kChunk; i += kLanes) sum += softmax(load(row.chunk(c) + i));
-    total += sum_lanes(sum);
-  }
-  return row.max() + std::log(total);
+#pragma GCC unroll 16
+    for (int i = 0; i < kChunk; i += kLanes) sum += exp2((load(x + i) - higher) * kScale);
+    total = total * exp2((top - higher) * kScale) + sum, top = higher;
+  });
+  return row.max() + std::log(double(sum_lanes(total * exp2((top - row.max()) * kScale))));
 }
 
 // Writes the row's n best tokens to `out`. False if the row is not valid.
 bool offer(const BeamArgs& args, Ranking& row, int64_t r, int64_t n, Candidate* out) {
-  row.read(args.logits, r);
+  double shift = args.beam_scores[r];
+  if (args.normalize) {
+    shift -= read_normalizer(row, args.logits, r);
+  } else {
+    row.read(args.logits, r);
+  }
   if (!args.valid(r, row.max())) return false;
-  const double shift = args.beam_scores[r] - (args.normalize ? log_sum_exp(row) : 0);
   const int32_t beam = int32_t(r % args.beams);
   int64_t found = 0;
   const auto add = [&](float logit, int32_t id) {

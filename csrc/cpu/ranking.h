@@ -41,7 +41,13 @@ class Ranking {
 
   // False if the row has a NaN, a +inf or no finite logit.
   bool read(const Matrix& logits, int64_t row) {
-    Ints nan{};
+    return read(logits, row, [](const float*, Floats) {});
+  }
+
+  // Also calls visit(chunk, its lanes' maxima), whose arithmetic hides the wait for the next chunk.
+  template <class Visit>
+  bool read(const Matrix& logits, int64_t row, Visit visit) {
+    uint32_t nan = 0;
     max_ = -kInf;
     for (int c = 0; c < chunks_; ++c) {
       const float* x = read_span(logits, row, c * kChunk, kChunk, &staged_[c * kChunk]);
@@ -50,14 +56,14 @@ class Ranking {
       for (int i = 0; i < kChunk; i += 2 * kLanes) {
         const Floats a = load(x + i), b = load(x + i + kLanes);
         even = NORMFAST_ISA::max(even, a), odd = NORMFAST_ISA::max(odd, b);
-        nan |= (a != a) | (b != b);
+        nan |= unordered(a, b);
       }
       const Floats top = NORMFAST_ISA::max(even, odd);
       store(&lane_max_[c * kLanes], top);
-      chunk_[c] = x;
+      visit(chunk_[c] = x, top);
       max_ = std::max(max_, chunk_max_[c] = max_lanes(top));
     }
-    if (bits(nan)) max_ = __builtin_nanf("");
+    if (nan) max_ = __builtin_nanf("");
     return std::isfinite(max_);
   }
 
@@ -132,10 +138,17 @@ class Ranking {
     int64_t listed;
   };
 
-  // A threshold for the k best, all of which are then in the list. If k of the lanes' maxima reach
-  // a bound then so do k tokens, and seldom many more: so the list is short.
+  // A threshold for the k best, all of which are then in the list. If the maxima of k groups reach
+  // a bound then so do k tokens, and among 8k groups of lanes seldom many more: the list is short.
   Selection select(int64_t k) {
-    const float bound = kth_largest(lane_max_.data(), chunks_ * kLanes, k, k / 4, -FLT_MAX, max_);
+    const int64_t lanes = chunks_ * kLanes, groups = std::min(lanes, round_up(8 * k, kLanes));
+    float* maxima = logits_.data();
+    for (int64_t g = 0; g < groups; g += kLanes) {
+      Floats top = splat(-kInf);
+      for (int64_t i = g; i < lanes; i += groups) top = NORMFAST_ISA::max(top, load(&lane_max_[i]));
+      store(maxima + g, top);
+    }
+    const float bound = kth_largest(maxima, groups, k, k / 4, -FLT_MAX, max_);
     const int64_t n = list({bound});
     return {kth_largest(logits_.data(), n, k, 0, bound, max_), n};
   }

@@ -95,6 +95,17 @@ inline uint32_t bits(Ints mask) {
 #endif
 }
 
+// Whether any lane of either is a NaN, as a mask of bits. GCC would make two comparisons of it.
+inline uint32_t unordered(Floats a, Floats b) {
+#if NORMFAST_LANES == 16 && defined(__AVX512DQ__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q);
+#elif NORMFAST_LANES == 8 && defined(__AVX__)
+  return bits(Ints(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)));
+#else
+  return bits((a != a) | (b != b));
+#endif
+}
+
 // 2^t for t <= 0, within 2e-7. Exactly 1 at 0 and exactly 0 from -127 down; a NaN stays one.
 inline Floats exp2(Floats t) {
   constexpr float kRound = 0x1.8p23f + 127;  // adding it leaves round(t) + 127 in the low bits

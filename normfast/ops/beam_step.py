@@ -60,13 +60,16 @@ def beam_step(
     require_integer("num_candidates", num_candidates, 1)
     if num_candidates > (most := logits.shape[1] * logits.shape[2]):
         raise ValueError(f"num_candidates must be at most K * V = {most}, got {num_candidates}")
-    banned = logits.new_empty(0, dtype=torch.int64) if banned is None else banned
-    require_integers("banned", banned)
+    if banned is None:
+        banned = logits.new_empty(0, dtype=torch.int64)
+    else:
+        require_integers("banned", banned)
+        banned = banned.to(logits.device, torch.int64).flatten()
     result: tuple[Tensor, Tensor, Tensor] = _beam_step(
         logits.detach(),
         beam_scores.detach().to(logits.device, torch.float32),
         num_candidates,
         normalize,
-        banned.to(logits.device, torch.int64).flatten(),
+        banned,
     )
     return result
