@@ -107,7 +107,7 @@ def test_the_range_of_transformers(tmp_path, version):
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--target", tmp_path, wanted], check=True
     )
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    environment = os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     assert python("import transformers as t; print(t.__file__)", env=environment).startswith(
         str(tmp_path)
     )

@@ -37,12 +37,8 @@ class Outcome(NamedTuple):
 
 
 def run(stage: Stage, deadline: float) -> Outcome:
-    environment = {
-        **os.environ,
-        "PYTHONPATH": str(ROOT),
-        "HF_HUB_OFFLINE": "1",
-        **stage.environment,
-    }
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", **stage.environment}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path[1:]])
     if not shutil.which(stage.command[0]):
         return Outcome("not installed", "")
     with tempfile.TemporaryFile("w+", errors="replace") as log:

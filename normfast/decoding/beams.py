@@ -65,9 +65,8 @@ class BeamSearch:
     def settle(self, candidates: Hypotheses, ended: Tensor) -> None:
         """Keep the best that go on. A candidate that ends counts if it ranks among the beams."""
         rules, length = self._rules, candidates.origins.shape[-1]
-        # Dead beams tie exactly, and only topk breaks the ties as transformers does.
         going = candidates._replace(scores=candidates.scores + ended * _DEAD)
-        self.running = going.take(going.scores.topk(rules.beams).indices)
+        self.running = going.take(going.best(rules.beams))
 
         admitted = ended & self.open[:, None]
         admitted[:, rules.beams :] = False

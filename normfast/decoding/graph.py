@@ -1,5 +1,6 @@
 """A decoding step as a CUDA graph: one launch in place of some hundreds."""
 
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -29,10 +30,10 @@ class _Watch(TorchDispatchMode):
             if name.startswith("index"):
                 waits = any(x.dtype == torch.bool for x in on_device[1:])
             else:
-                waits = not _WAITING.isdisjoint(op.tags)
-            copies = name in ("_to_copy", "copy_", "lift_fresh")
+                waits = name == "is_nonzero" or not _WAITING.isdisjoint(op.tags)
+            copies = name in ("to", "_to_copy", "copy_")
             crosses = any(x.is_cpu and (copies or x.dim()) for x in tensors)
-            self.capturable &= not (waits or crosses or name == "lift_fresh")
+            self.capturable &= not (waits or crosses or name == "lift_fresh")  # torch.tensor()
         return result
 
 
@@ -45,6 +46,7 @@ class _Lane:
 
 
 _idle: dict[torch.device, list[_Lane]] = defaultdict(list)
+_capturing = threading.Lock()  # torch allows a process one capture at a time
 
 
 class Graphed:
@@ -92,10 +94,11 @@ class Graphed:
     def _capture(self) -> Tensor:
         """`torch.cuda.graph` would also wait for the device and empty the allocator's cache."""
         graph, last = torch.cuda.CUDAGraph(), self._lane.graph
-        graph.capture_begin(last.pool() if last else None, capture_error_mode="thread_local")
-        try:
-            out = self._step()
-        finally:
-            graph.capture_end()
+        with _capturing:
+            graph.capture_begin(last.pool() if last else None, capture_error_mode="thread_local")
+            try:
+                out = self._step()
+            finally:
+                graph.capture_end()
         self._lane.graph = graph
         return out

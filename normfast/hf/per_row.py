@@ -51,7 +51,8 @@ class PerRow:
                 copy = torch.arange(len(rows), device=rows.device) % repeats
                 expanded[name] = expanded[name] + _SEED_STRIDE * copy
         seeds = expanded.pop("seeds", None)
-        if seeds is None:  # greedy decoding must leave torch's generator alone
-            seeds = rows.new_zeros(len(rows), dtype=torch.int64)
-            seeds = seeds.random_() if config.do_sample else seeds
+        if seeds is None:
+            # On the CPU, since a GPU's generator is out of use while any thread captures a graph.
+            seeds = torch.zeros(len(rows), dtype=torch.int64, device="cpu")
+            seeds = (seeds.random_() if config.do_sample else seeds).to(rows.device)
         return seeds, expanded

@@ -16,14 +16,17 @@ def prompts(model, lengths=(1, 7, 4), vocab=VOCAB, pad=0):
     return {"input_ids": ids.where(mask, pad), "attention_mask": mask.long()}
 
 
-def assert_same(model, **arguments):
-    """Equal tokens, both when finished rows leave the batch and when all is recorded."""
+def assert_same(model, tied=(), **arguments):
+    """Equal tokens, both when finished rows leave the batch and when all is recorded.
+
+    `tied` names the fields that an exact tie leaves open.
+    """
     details = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
     theirs = type(model).generate(model, **arguments, **details)
     assert_close(normfast.generate(model, **arguments), theirs.sequences)
     ours = normfast.generate(model, **arguments, **details)
     assert type(ours) is type(theirs) and ours.keys() == theirs.keys()
-    for name in ours.keys() - {"cache", "past_key_values"}:
+    for name in ours.keys() - {"cache", "past_key_values", *tied}:
         assert_close(
             ours[name], theirs[name], atol=2e-4, rtol=1e-4, msg=lambda m, n=name: f"{n}: {m}"
         )

@@ -1,4 +1,5 @@
 import functools
+import inspect
 
 import pytest
 import torch
@@ -273,7 +274,9 @@ def test_stop_strings(beams):
     inputs = tokenizer(["Ann ran", "Bo"], padding=True, padding_side="left", return_tensors="pt")
     arguments = {**inputs, "num_beams": beams, "max_new_tokens": 40, "tokenizer": tokenizer}
     model.generation_config.update(stop_strings=["e", "t", "o"], repetition_penalty=5.0)
-    assert assert_same(model, **arguments).sequences.shape[1] < 40
+    # All of a finished prompt's candidates end here, and its dead beams then tie at -1e9.
+    tied = ("scores", "logits") if beams > 1 else ()
+    assert assert_same(model, tied, **arguments).sequences.shape[1] < 40
     assert_same(model, **arguments, stop_strings="a")
 
 
@@ -304,6 +307,9 @@ def test_a_streamer_gets_what_transformers_would_send(architecture):
     ids=str,
 )
 def test_sampling_has_transformers_distribution(sampling):
+    drawing = inspect.getsource(transformers.GenerationMixin._get_top_k_continuations)
+    if "num_beams" in sampling and ".sort(" not in drawing:
+        pytest.skip("this transformers leaves drawn candidates unranked, which later ones correct")
     model, draws = small("gpt2"), 4000
     arguments = {"inputs": torch.tensor([[4, 9]]).repeat(draws, 1), "max_new_tokens": 2}
     both = [
