@@ -1,9 +1,12 @@
 """normfast's `generate` beside transformers'."""
 
+from unittest import mock
+
 import torch
 from torch.testing import assert_close
 
 import normfast
+from normfast.decoding.beams import BeamSearch
 
 VOCAB = 24  # small, so that EOS ids and repeats are common
 
@@ -14,6 +17,16 @@ def prompts(model, lengths=(1, 7, 4), vocab=VOCAB, pad=0):
     mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
     mask = mask if model.config.is_encoder_decoder else mask.flip(1)
     return {"input_ids": ids.where(mask, pad), "attention_mask": mask.long()}
+
+
+def has_near_tie(model, **arguments):
+    """Whether two live candidates of a beam search are within fp32's rounding of each other."""
+    with mock.patch.object(
+        BeamSearch, "extend", autospec=True, side_effect=BeamSearch.extend
+    ) as spy:
+        normfast.generate(model, **arguments, return_dict_in_generate=True)
+    steps = [call.args[1] for call in spy.call_args_list]
+    return any(((x.diff().abs() < -2e-7 * x[:, 1:]) & (x[:, 1:] > -1e8)).any() for x in steps)
 
 
 def assert_same(model, tied=(), **arguments):

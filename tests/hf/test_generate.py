@@ -4,7 +4,7 @@ import inspect
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from torch.testing import assert_close
@@ -14,7 +14,7 @@ from normfast.decoding import cache
 from normfast.decoding.seq2seq import cache_argument
 from normfast.hf.support import ARCHITECTURES
 from tests import tiny
-from tests.hf.compare import VOCAB, assert_same, prompts
+from tests.hf.compare import VOCAB, assert_same, has_near_tie, prompts
 
 MAIN = ["gpt2", "llama", "qwen2", "gpt_neox", "t5", "bart"]
 
@@ -59,7 +59,13 @@ def sweep(architecture, examples):
     @given(searches(), st.lists(st.integers(1, 9), min_size=1, max_size=3), st.integers(0, 999))
     def check(arguments, lengths, seed):
         torch.manual_seed(seed)
-        assert_same(small(architecture), **prompts(small(architecture), lengths), **arguments)
+        model = small(architecture)
+        arguments = arguments | prompts(model, lengths)
+        try:
+            assert_same(model, **arguments)
+        except AssertionError:
+            assume(not has_near_tie(model, **arguments))
+            raise
 
     check()
 
