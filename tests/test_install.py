@@ -65,7 +65,8 @@ loss = normfast.scaled_cross_entropy(logits, torch.arange(8), torch.ones(8))
 print(normfast.ops.backend.select(logits.device).isa, f"{loss:.4f}")
 print(normfast.sample(logits, top_k=200, top_p=0.9, seeds=torch.arange(8)))
 """
-    assert python(code, "qemu-x86_64", "-cpu", cpu).split() == [isa, *python(code).split()[1:]]
+    older = ["qemu-x86_64", "-cpu", cpu, "-E", f"OPENBLAS_CORETYPE={cpu}"]  # numpy's may misjudge
+    assert python(code, *older).split() == [isa, *python(code).split()[1:]]
 
 
 def install(folder, **environment):
