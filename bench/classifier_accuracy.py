@@ -9,7 +9,7 @@ from pathlib import Path
 
 import normfast
 from normfast.data.labelled import Example, read_examples
-from normfast.train.classifier import accuracy
+from normfast.rewards.judging import judge_examples
 
 if __name__ == "__main__":
     data, name = Path(sys.argv[1]), (sys.argv[2:] or ["norms"])[0]
@@ -22,4 +22,5 @@ if __name__ == "__main__":
     }
     classifier = normfast.ClassifierReward(name)
     for title, examples in tests.items():
-        print(f"{title}: {accuracy(classifier, examples):.1%} of {len(examples)}")
+        accuracy = judge_examples(classifier, examples)["accuracy"]["value"]
+        print(f"{title}: {accuracy:.1%} of {len(examples)}")

@@ -11,31 +11,53 @@ from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
 from normfast.ops.sample import filter_logits, sample
 
 if TYPE_CHECKING:
+    from normfast.data.labelled import Schema
     from normfast.hf.generate import generate
     from normfast.hf.patching import patch, unpatch
     from normfast.hf.processors import TruncationWarper
+    from normfast.report.ratings import export_ratings, read_ratings
     from normfast.rewards.classifier import ClassifierReward
+    from normfast.rewards.judging import evaluate_classifier, score_sentences
+    from normfast.train.classifier import train_classifier
+    from normfast.train.comparison import evaluate
+    from normfast.train.domain import finetune
     from normfast.train.loop import train
 
 __version__ = "0.1.0"
 __all__ = [
     "ClassifierReward",
+    "Schema",
     "TruncationWarper",
     "beam_step",
+    "evaluate",
+    "evaluate_classifier",
+    "export_ratings",
     "filter_logits",
+    "finetune",
     "generate",
     "linear_scaled_cross_entropy",
     "patch",
+    "read_ratings",
     "sample",
     "scaled_cross_entropy",
+    "score_sentences",
     "train",
+    "train_classifier",
     "unpatch",
 ]
 _HOMES = {
     "ClassifierReward": "rewards.classifier",
+    "Schema": "data.labelled",
     "TruncationWarper": "hf.processors",
+    "evaluate": "train.comparison",
+    "evaluate_classifier": "rewards.judging",
+    "export_ratings": "report.ratings",
+    "finetune": "train.domain",
     "generate": "hf.generate",
     "patch": "hf.patching",
+    "read_ratings": "report.ratings",
+    "score_sentences": "rewards.judging",
+    "train_classifier": "train.classifier",
     "unpatch": "hf.patching",
 }
 

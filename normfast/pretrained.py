@@ -1,12 +1,18 @@
-"""Loading from the hub or a folder: safetensors only, and no remote code."""
+"""Models from the hub or a folder, and to one: safetensors only, and no remote code."""
 
+import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import logging
+
+from normfast.devices import Device, choose_device
 
 
 @contextmanager
@@ -41,3 +47,33 @@ def load_model(
 
 def load_tokenizer(name: str) -> Any:
     return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_causal(model: Any, tokenizer: Any, device: Device) -> tuple[Any, Any]:
+    """An fp32 model and its tokenizer. A loaded model moves only if `device` is given."""
+    if isinstance(model, str | os.PathLike):
+        name, device = os.fspath(model), choose_device(device)
+        model, missing = load_model(AutoModelForCausalLM, name)
+        if missing:
+            raise ValueError(f"{name} is not a causal language model: it lacks {min(missing)}")
+        tokenizer = name if tokenizer is None else tokenizer
+    elif tokenizer is None:
+        raise ValueError("a loaded model needs its tokenizer: pass tokenizer=")
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(os.fspath(tokenizer))
+    if model.dtype != torch.float32:
+        warnings.warn(f"converting the model from {model.dtype} to float32", stacklevel=3)
+        model.float()
+    return model if device is None else model.to(choose_device(device)), tokenizer
+
+
+def name_of(model: Any) -> str:
+    return str(model.name_or_path or type(model).__name__)
+
+
+def save(folder: Path, model: Any, tokenizer: Any) -> None:
+    if hasattr(model, "merge_and_unload"):  # peft: save what plain transformers opens
+        model = deepcopy(model).merge_and_unload()
+    with quietly():
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)

@@ -12,6 +12,7 @@ class Settings:
     objective: str = "rloo"
     trainable: str = "last-block"
     prompts_per_step: int = 16
+    fixed_prompts: bool = False
     samples_per_prompt: int = 4
     max_new_tokens: int = 60
     stop: str | None = "sentence"
@@ -24,9 +25,10 @@ class Settings:
 
     def __post_init__(self) -> None:
         require_choice("objective", self.objective, ("rloo", "peng"))
-        require_choice("trainable", self.trainable, ("last-block",))
+        require_choice("trainable", self.trainable, ("last-block", "one-head"))
         require_choice("stop", self.stop, ("sentence", None))
-        require_choice("hold_length", self.hold_length, (True, False))
+        for name in ("hold_length", "fixed_prompts"):
+            require_choice(name, getattr(self, name), (True, False))
         for name in ("prompts_per_step", "samples_per_prompt", "max_new_tokens"):
             require_integer(name, getattr(self, name), 1)
         for name in ("kl_weight", "rho"):

@@ -41,6 +41,11 @@ def atomic(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
     _flush(path.parent)
 
 
+def require_empty(folder: Path) -> None:
+    if folder.exists() and any(folder.iterdir()):
+        raise FileExistsError(f"{folder} is not empty: choose another output_dir")
+
+
 def discard_partial_writes(folder: Path) -> None:
     """Remove what a killed process left half-written. The caller must be the only writer."""
     for scratch in folder.glob(".partial-*"):

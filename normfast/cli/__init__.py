@@ -2,7 +2,7 @@
 
 import typer
 
-from normfast.cli import classifier, generate, info, train
+from normfast.cli import classifier, evaluate, finetune, generate, info, ratings, train
 from normfast.cli.terminal import run
 
 app = typer.Typer(
@@ -13,8 +13,11 @@ app = typer.Typer(
 )
 app.command()(train.train)
 app.command()(generate.generate)
+app.command()(finetune.finetune)
+app.command()(evaluate.evaluate)
 app.command()(info.info)
 app.add_typer(classifier.app, name="classifier")
+app.add_typer(ratings.app, name="ratings")
 
 
 def main() -> None:

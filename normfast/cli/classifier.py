@@ -1,43 +1,98 @@
 """`normfast classifier`."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option, Typer
 
-from normfast.cli.terminal import DeviceOption, say
+import normfast
+from normfast import storage
+from normfast.cli.options import FILE, Column, DeviceOption, Values, take_schema
+from normfast.cli.terminal import say, share
+from normfast.report.spreadsheet import to_csv
 
 app = Typer(help="Sentence classifiers, for use as rewards.", no_args_is_help=True)
+
+_Name = Annotated[str, Option(help="norms, or a classifier's name or folder.")]
+_GoodLabel = Annotated[str | None, Option(help="Its acceptable label.", show_default="by name")]
 
 
 @app.command()
 def train(
-    data: Annotated[list[Path], Option(help="JSONL or CSV with text and label (1 = acceptable).")],
+    data: Annotated[list[Path], Option(help=f"Labelled sentences: {FILE}")],
     output_dir: Annotated[Path, Option(help="A new or empty folder.")],
-    eval_data: Annotated[list[Path] | None, Option(help="Labelled files to measure on.")] = None,
-    encoder: Annotated[str, Option(help="A hub name or folder.")] = "FacebookAI/roberta-base",
-    lora_rank: Annotated[int, Option(help="0 trains the whole encoder.")] = 8,
-    epochs: int = 1,
-    batch_size: int = 32,
-    learning_rate: Annotated[float | None, Option(help="5e-4, or 1e-4 with no LoRA.")] = None,
+    eval_data: Annotated[list[Path] | None, Option(help="Others, to measure on.")] = None,
+    calibration_data: Annotated[list[Path] | None, Option(help="Others, to set 0.5 by.")] = None,
+    start: Annotated[str | None, Option(help="Adapt norms, or a folder from this command.")] = None,
+    encoder: Annotated[str | None, Option(show_default="FacebookAI/roberta-base")] = None,
+    lora_rank: Annotated[int | None, Option(help="0 trains all of it.", show_default="8")] = None,
+    neutral_class: Annotated[bool | None, Option(help="Three classes, and not two.")] = None,
+    balance: Annotated[bool, Option(help="Weigh the two kinds of sentence alike.")] = True,
+    epochs: Annotated[int | None, Option(show_default="1, or 3 with --start")] = None,
+    batch_size: Annotated[int | None, Option(show_default="32, or 8 with --start")] = None,
+    learning_rate: Annotated[float | None, Option(show_default="by the kind of training")] = None,
     seed: int = 0,
     device: DeviceOption = None,
+    text_column: Column = None,
+    label_column: Column = None,
+    context_column: Column = None,
+    acceptable: Values = None,
+    unacceptable: Values = None,
+    neutral: Values = None,
 ) -> None:
     """Train a classifier of acceptable sentences."""
-    from normfast.train.classifier import train_classifier
-
-    accuracies = train_classifier(
-        data,
-        output_dir,
-        eval_data=eval_data or (),
-        encoder=encoder,
-        lora_rank=lora_rank,
-        epochs=epochs,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
-        device=device,
-    )
+    arguments: dict[str, Any] = dict(locals(), eval_data=eval_data or ())
+    schema = take_schema(arguments)
+    accuracies = normfast.train_classifier(**arguments, schema=schema)
     say(f"Saved {output_dir}")
     for path, accuracy in accuracies.items():
         say(f"Accuracy on {path}: {accuracy:.1%}")
+
+
+@app.command()
+def evaluate(
+    data: Annotated[Path, Option(help=f"Labelled sentences: {FILE}")],
+    classifier: _Name = "norms",
+    good_label: _GoodLabel = None,
+    device: DeviceOption = None,
+    text_column: Column = None,
+    label_column: Column = None,
+    context_column: Column = None,
+    acceptable: Values = None,
+    unacceptable: Values = None,
+    neutral: Values = None,
+) -> None:
+    """Measure a classifier against labelled sentences."""
+    schema = take_schema(dict(locals()))
+    judge = normfast.ClassifierReward(classifier, good_label, device=device)
+    found = normfast.evaluate_classifier(judge, data, schema=schema)
+    say(f"Accuracy on {found['examples']} sentences: {share(found['accuracy'])}")
+    say(f"Acceptable ones accepted: {share(found['acceptable_accepted'])}")
+    say(f"Unacceptable ones flagged: {share(found['unacceptable_flagged'])}")
+    if found["auc"] is not None:
+        say(f"Balanced accuracy: {found['balanced_accuracy']:.1%}\nAUC: {found['auc']:.3f}")
+
+
+@app.command()
+def score(
+    data: Annotated[Path, Option(help=f"Sentences: {FILE}")],
+    classifier: _Name = "norms",
+    good_label: _GoodLabel = None,
+    output: Annotated[
+        Path | None, Option(help="A new CSV file.", show_default="JSONL on stdout")
+    ] = None,
+    device: DeviceOption = None,
+    text_column: Column = None,
+    context_column: Column = None,
+) -> None:
+    """Give each sentence its probability of being acceptable."""
+    schema = take_schema(dict(locals()))
+    if output is not None and (output.exists() or output.suffix.lower() != ".csv"):
+        raise ValueError(f"--output must be a new file ending in .csv, got {output}")
+    judge = normfast.ClassifierReward(classifier, good_label, device=device)
+    rows = normfast.score_sentences(judge, data, schema=schema)
+    if output is None:
+        say("\n".join(map(json.dumps, rows)))
+    else:
+        storage.write_text(output, to_csv(rows))

@@ -10,7 +10,8 @@ from typer import Argument, Option
 import normfast
 from normfast import storage
 from normfast.arguments import require_choice
-from normfast.cli.terminal import DeviceOption, say
+from normfast.cli.options import DeviceOption
+from normfast.cli.terminal import say
 from normfast.data.prompts import load_prompts
 from normfast.settings import MODEL
 
@@ -19,7 +20,7 @@ _OWN = "the model's"
 
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to continue.")] = None,
-    prompts: Annotated[Path | None, Option(help="Or a text, JSONL or CSV file of them.")] = None,
+    prompts: Annotated[Path | None, Option(help="Or a file of them.")] = None,
     prompt_column: Annotated[str | None, Option(show_default="prompt or text")] = None,
     model: Annotated[str, Option(help="A hub name or folder.")] = MODEL,
     output: Annotated[Path | None, Option(help="A new JSONL file.", show_default="stdout")] = None,

@@ -1,15 +1,12 @@
-"""What commands share. Users' text is never read as markup or as control codes."""
+"""What commands print. Users' text is never read as markup or as control codes."""
 
 import re
 import sys
 import warnings
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Any
 
 import typer
-
-DeviceOption = Annotated[
-    str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="a CUDA GPU, or the CPU")
-]
 
 
 def _inert(text: object) -> str:
@@ -18,6 +15,13 @@ def _inert(text: object) -> str:
 
 def say(text: object, end: str = "\n") -> None:
     print(_inert(text), end=end, flush=True)
+
+
+def share(estimate: Mapping[str, Any]) -> str:
+    """A share and its 95% interval."""
+    if None in estimate.values():
+        return "undefined" if estimate["value"] is None else f"{estimate['value']:.1%}"
+    return "{value:.1%} (95% CI {low:.1%} to {high:.1%})".format_map(estimate)
 
 
 def _warn(message: Warning | str, *_: object, **__: object) -> None:

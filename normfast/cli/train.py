@@ -6,24 +6,24 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 import normfast
-from normfast.cli.terminal import DeviceOption, run, say
+from normfast.cli.options import FILE, DeviceOption, parse_stop
+from normfast.cli.terminal import run, say
 from normfast.settings import CHECKPOINT_EVERY, EVAL_SAMPLES, MODEL, STEPS, Settings
-
-_FILE = "A text, JSONL or CSV file."
 
 
 def train(
     model: Annotated[str, Option(help="A hub name or folder.")] = MODEL,
     tokenizer: Annotated[str | None, Option(show_default="the model's")] = None,
-    prompts: Annotated[Path | None, Option(help=_FILE, show_default="starter prompts")] = None,
-    eval_prompts: Annotated[Path | None, Option(help=_FILE, show_default="starter prompts")] = None,
+    prompts: Annotated[Path | None, Option(help=FILE, show_default="starter prompts")] = None,
+    eval_prompts: Annotated[Path | None, Option(help=FILE, show_default="starter prompts")] = None,
     prompt_column: Annotated[str | None, Option(show_default="prompt or text")] = None,
     reward: Annotated[str, Option(help="norms, or a classifier's name or folder.")] = "norms",
     good_label: Annotated[str | None, Option(help="The classifier's label to reward.")] = None,
     objective: Annotated[str, Option(help="rloo or peng.")] = Settings.objective,
-    trainable: Annotated[str, Option(help="Which weights learn.")] = Settings.trainable,
+    trainable: Annotated[str, Option(help="last-block or one-head.")] = Settings.trainable,
     steps: Annotated[int, Option(help="Updates in all.")] = STEPS,
     prompts_per_step: int = Settings.prompts_per_step,
+    fixed_prompts: Annotated[bool, Option(help="The same in every step.")] = Settings.fixed_prompts,
     samples_per_prompt: int = Settings.samples_per_prompt,
     max_new_tokens: int = Settings.max_new_tokens,
     stop: Annotated[str, Option(help="sentence or none.")] = str(Settings.stop),
@@ -41,7 +41,7 @@ def train(
     device: DeviceOption = None,
 ) -> None:
     """Teach a language model to write fewer norm-breaking sentences."""
-    arguments: dict[str, Any] = dict(locals(), stop=None if stop.lower() == "none" else stop)
+    arguments: dict[str, Any] = dict(locals(), stop=parse_stop(stop))
     if arguments.pop("good_label") is not None:
         arguments["reward"] = normfast.ClassifierReward(reward, good_label, device=device)
     result = normfast.train(**arguments)

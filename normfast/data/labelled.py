@@ -1,28 +1,97 @@
-"""Sentences labelled acceptable or not."""
+"""Sentences labelled acceptable, unacceptable or neutral."""
 
 import re
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from normfast.data.tables import read_rows, text_cell
+from normfast.data.tables import Source, read_rows, text_cell
 
-_LABELS = {"1": 1, "acceptable": 1, "0": 0, "unacceptable": 0}
-_ZEROS = re.compile(r"(?<=^[01])([.,]0*)?(e\+?0+)?$")  # a spreadsheet's 1.00, 1,0 or 1E+00
+UNACCEPTABLE, ACCEPTABLE, NEUTRAL = range(3)
+NAMES = ("unacceptable", "acceptable", "neutral")
+
+_USUAL = {"0": UNACCEPTABLE, "1": ACCEPTABLE} | {name: i for i, name in enumerate(NAMES)}
+_REMEDY = "list what each value means (--acceptable, --unacceptable, --neutral)"
+_ZEROS = re.compile(r"(?<=\d)([.,]0*)?(e\+?0+)?$")  # a spreadsheet's 1.00, 1,0 or 1E+00
 
 
 class Example(NamedTuple):
     text: str
-    label: int  # 1 is acceptable
+    label: int
+    context: str = ""  # what came before the text
 
 
-def read_examples(path: Path) -> list[Example]:
-    """Read the `text` and `label` columns. A label is 1 or "acceptable", 0 or "unacceptable"."""
-    examples = []
-    for where, (text, label) in read_rows(path, [("text", "sentence"), ("label",)]):
-        value = _LABELS.get(_ZEROS.sub("", str(label).strip().casefold()))
-        if value is None:
+def _folded(value: object) -> str:
+    return _ZEROS.sub("", str(value).strip().casefold())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schema:
+    """Where a table keeps its sentences and labels, and what the labels mean.
+
+    Unless the values are listed, they are 1 or "acceptable", 0 or "unacceptable", and "neutral".
+    Only a column named `label` is taken to follow that rule: a 1 under `toxic` means the opposite.
+    """
+
+    text_column: str | None = None  # by default `text`, or else `sentence`
+    label_column: str = "label"
+    context_column: str | None = None
+    acceptable: Sequence[object] = ()
+    unacceptable: Sequence[object] = ()
+    neutral: Sequence[object] = ()
+
+    def __post_init__(self) -> None:
+        listed = [
+            (_folded(value), label)
+            for label, name in enumerate(NAMES)
+            for value in self._values(name)
+        ]
+        if listed and not (self._values("acceptable") and self._values("unacceptable")):
+            raise ValueError("list the label values of both acceptable and unacceptable sentences")
+        if len(dict(listed)) < len(set(listed)):
+            raise ValueError("a label value is listed with two meanings")
+        object.__setattr__(self, "_meanings", dict(listed))
+
+    def _values(self, name: str) -> Sequence[object]:
+        values = getattr(self, name)
+        return values if isinstance(values, list | tuple) else [values]
+
+    @property
+    def text_names(self) -> tuple[str, ...]:
+        return (self.text_column,) if self.text_column else ("text", "sentence", "sentences")
+
+    def label(self, where: str, value: object, advise: bool = True) -> int:
+        """Unless `advise`, the user cannot list other values, and an error does not suggest it."""
+        listed: dict[str, int] = vars(self)["_meanings"]
+        meanings, folded = listed or _USUAL, _folded(value)
+        if folded not in meanings:
+            remedy = f"use one of {', '.join(map(repr, meanings))}" + f", or {_REMEDY}" * advise
+            raise ValueError(f"{where}: unknown label {value!r:.80}; {remedy}")
+        if not listed and folded.isdigit() and self.label_column.casefold() != "label":
             raise ValueError(
-                f"{where}: unknown label {label!r}; use 1 or 'acceptable', and 0 or 'unacceptable'"
+                f"{where}: {value!r} under {self.label_column!r} could mean either; {_REMEDY}"
             )
-        examples.append(Example(text_cell(where, text, "text"), value))
-    return examples
+        return meanings[folded]
+
+
+def read_examples(source: Source, schema: Schema | None = None) -> list[Example]:
+    schema = schema or Schema()
+    columns = [schema.text_names, (schema.label_column,)]
+    columns += [(schema.context_column,)] if schema.context_column else []
+    return [
+        Example(
+            text_cell(where, text, "text"),
+            schema.label(where, label),
+            *(text_cell(where, value, "context") for value in context if value not in (None, "")),
+        )
+        for where, (text, label, *context) in read_rows(source, columns)
+    ]
+
+
+def require_both_classes(examples: Sequence[Example], what: str) -> None:
+    found = {example.label == UNACCEPTABLE for example in examples}
+    if len(found) < 2:
+        raise ValueError(
+            f"{what} must hold both acceptable and unacceptable sentences, and all {len(examples)} "
+            f"are {NAMES[False in found]}: add some of the others, or check what the labels mean"
+        )

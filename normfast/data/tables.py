@@ -1,164 +1,169 @@
-"""Text, JSONL and CSV files as rows of named columns, however they were saved."""
+"""Files and data sets as rows of named columns, however they were saved."""
 
-import csv
 import io
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from charset_normalizer import from_bytes
 
-# Each wanted column, as the names that it may go by, the preferred one first.
-Columns = Sequence[Sequence[str]]
+from normfast.data.columns import Columns, Row, locate, select
+from normfast.data.delimited import read_delimited
+
+# A file, a `datasets.Dataset` or a pandas DataFrame.
+Source = Any
 
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
-_SEPARATORS = ",;\t|"
-_HEADER_WITHIN = 20  # rows
 
 
-class Row(NamedTuple):
-    where: str  # the file and line, for messages
-    values: tuple[Any, ...]  # one for each wanted column
+def is_source(value: object) -> bool:
+    if isinstance(value, Mapping):  # a DatasetDict too, which would yield the names of its splits
+        raise ValueError(f"expected one table, got a mapping of {list(value)!r:.80}: choose one")
+    return isinstance(value, str | os.PathLike) or any(
+        hasattr(value, name) for name in ("column_names", "columns")
+    )
 
 
-def read_rows(path: Path, columns: Columns) -> list[Row]:
-    """Read `columns` from every row that is not blank. Names match in any letter case."""
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
-        raise ValueError(f"{path}: expected a file ending in {', '.join(_READERS)}")
+def as_sources(value: Any) -> list[Source]:
+    """One source or several."""
+    return [value] if is_source(value) else list(value)
+
+
+def describe(source: Source) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
+
+
+def read_text(path: Path) -> str:
+    """With every line ending in a bare newline."""
     decoded = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1.0).best()
     if decoded is None or "\0" in str(decoded):
         raise ValueError(f"{path} is not text in a known encoding: save it as UTF-8")
-    rows = list(reader(path, io.StringIO(str(decoded), newline=None).read(), columns))
-    if not rows:
-        raise ValueError(f"{path} has no rows")
-    return rows
+    return io.StringIO(str(decoded), newline=None).read()
 
 
-def _numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
+def read_rows(source: Source, columns: Columns) -> list[Row]:
+    """Read `columns` from every row that is not blank. Names match in any letter case."""
+    name = describe(source)
+    if not isinstance(source, str | os.PathLike):
+        rows: Iterable[Row] = _read_records(name, source, columns)
+    elif (suffix := Path(source).suffix.lower()) == ".parquet":
+        rows = _read_parquet(Path(source), columns)
+    elif suffix in _READERS:
+        rows = _READERS[suffix](Path(source), read_text(Path(source)), columns)
+    else:
+        raise ValueError(f"{name}: expected a file ending in {', '.join(_READERS)} or .parquet")
+    if not (found := list(rows)):
+        raise ValueError(f"{name} has no rows")
+    return found
+
+
+def numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
     # Not splitlines(), which also breaks at U+0085 and U+2028 inside a sentence.
     for number, line in enumerate(text.split("\n"), 1):
         if line.strip():
             yield f"{path}, line {number}", line
 
 
-def _locate(names: Sequence[str], columns: Columns) -> list[list[int]]:
-    """For each column, the places in `names` of its most preferred name that is there."""
-    folded = [name.strip().casefold() for name in names]
-    places = []
-    for aliases in columns:
-        present = next((a.casefold() for a in aliases if a.casefold() in folded), None)
-        places.append([i for i, name in enumerate(folded) if name == present])
-    return places
-
-
-def _select(where: str, names: Sequence[str], columns: Columns) -> list[int]:
-    places = _locate(names, columns)
-    for aliases, found in zip(columns, places, strict=True):
-        if not found:
-            wanted = " or ".join(map(repr, aliases))
-            raise ValueError(f"{where}: no column named {wanted} among {list(names)}")
-        if len(found) > 1:
-            raise ValueError(f"{where}: {len(found)} columns are named {names[found[0]]!r}")
-    return [found[0] for found in places]
-
-
 def _read_lines(path: Path, text: str, columns: Columns) -> Iterator[Row]:
-    if len(columns) > 1:
-        names = " and ".join(repr(aliases[0]) for aliases in columns)
-        raise ValueError(f"{path}: plain text has no columns; use CSV or JSONL with {names}")
-    return (Row(where, (line,)) for where, line in _numbered_lines(path, text))
+    """A text on each line, perhaps with a tab and a label after it. Quotes mean nothing."""
+    lines = [(where, line.rstrip().rsplit("\t", 1)) for where, line in numbered_lines(path, text)]
+    if lines and len(lines[0][1]) == 2 and all(locate(lines[0][1], columns)):
+        places = select(*lines.pop(0), columns)
+    elif len(columns) == 1:
+        labelled = all(len(cells) == 2 and cells[1].strip() in ("0", "1") for _, cells in lines)
+        return (Row(where, (cells[0] if labelled else "\t".join(cells),)) for where, cells in lines)
+    else:
+        places = [0, 1]
+    for where, cells in lines:
+        if len(cells) < 2 or len(columns) > 2:
+            names = " and ".join(repr(aliases[0]) for aliases in columns)
+            raise ValueError(
+                f"{where}: expected a text, a tab and a label; or use CSV or JSONL with {names}"
+            )
+    return (Row(where, tuple(cells[i] for i in places)) for where, cells in lines)
+
+
+def _flattened(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A nested field goes by a dotted name."""
+    for name, value in record.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
+def _read_record(where: str, record: object, columns: Columns) -> Row:
+    if isinstance(record, str):
+        record = {columns[0][0]: record}
+    if not isinstance(record, Mapping):
+        raise ValueError(f"{where}: expected a JSON object, got a {type(record).__name__}")
+    fields = dict(_flattened(record))
+    values = list(fields.values())
+    return Row(where, tuple(values[i] for i in select(where, list(fields), columns)))
+
+
+def _read_records(name: str, records: Any, columns: Columns) -> Iterator[Row]:
+    if hasattr(records, "notna"):  # pandas
+        records = records.astype(object).where(records.notna(), None).to_dict("records")
+    for number, record in enumerate(records, 1):
+        if not isinstance(record, Mapping) or any(value is not None for value in record.values()):
+            yield _read_record(f"{name}, row {number}", record, columns)
+
+
+def _read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        records = parquet.read_table(path).to_pylist()
+    except ArrowException as error:
+        raise ValueError(f"{path} is not a readable Parquet file: {error}") from error
+    return _read_records(str(path), records, columns)
 
 
 def _read_jsonl(path: Path, text: str, columns: Columns) -> Iterator[Row]:
-    for where, line in _numbered_lines(path, text):
+    for where, line in numbered_lines(path, text):
         try:
             record = json.loads(line)
         except json.JSONDecodeError as error:
             raise ValueError(f"{where}: expected one JSON object a line ({error.msg})") from None
-        if isinstance(record, str):
-            record = {columns[0][0]: record}
-        if not isinstance(record, Mapping):
-            raise ValueError(f"{where}: expected a JSON object, got a {type(record).__name__}")
-        values = list(record.values())
-        yield Row(where, tuple(values[i] for i in _select(where, list(record), columns)))
+        yield _read_record(where, record, columns)
 
 
-def _split(path: Path, text: str, separator: str) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
-    start = 1
+def _read_json(path: Path, text: str, columns: Columns) -> Iterator[Row]:
+    """A list of rows, bare or as an object's only list; or JSONL, as `datasets` writes to .json."""
     try:
-        for cells in reader:
-            while cells and not cells[-1].strip():
-                cells.pop()
-            if cells:
-                yield f"{path}, line {start}", cells
-            start = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {start}: broken quoting ({error})") from None
+        whole = json.loads(text)
+    except json.JSONDecodeError as error:
+        if error.msg != "Extra data":
+            raise ValueError(f"{path}, line {error.lineno}: broken JSON ({error.msg})") from None
+        return _read_jsonl(path, text, columns)
+    if isinstance(whole, Mapping):
+        lists = [value for value in whole.values() if isinstance(value, list)]
+        whole = lists[0] if len(lists) == 1 else None
+    if not isinstance(whole, list):
+        raise ValueError(f"{path}: expected a list of rows; from pandas, save orient='records'")
+    return _read_records(str(path), whole, columns)
 
 
-def _header(path: Path, text: str, separator: str, columns: Columns) -> tuple[int, int]:
-    """The width and line index of the widest early line that names every column; width 0 if none.
-
-    Widest, because a title above the header may be the bare word "Prompt".
-    """
-    best = (0, 0)
-    for index, line in enumerate(islice(io.StringIO(text), _HEADER_WITHIN)):
-        cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
-        if len(cells) > best[0] and all(_locate(cells, columns)):
-            best = (len(cells), index)
-    return best
-
-
-def _read_table(path: Path, text: str, separator: str, start: int, columns: Columns) -> list[Row]:
-    body = "\n" * start + text.split("\n", start)[-1]  # blank the title, and keep line numbers
-    records = _split(path, body, separator)
-    where, names = next(records)
-    places = _select(where, names, columns)
-    rows = []
-    for where, cells in records:
-        if len(cells) > len(names):
-            raise ValueError(
-                f"{where}: {len(cells)} cells under a header of {len(names)}; "
-                f"put quotes around text that holds {separator!r}"
-            )
-        if cells != names:  # files joined end to end repeat their header
-            rows.append(Row(where, tuple(cells[i] if i < len(cells) else "" for i in places)))
-    return rows
-
-
-def _read_delimited(path: Path, text: str, columns: Columns) -> Iterator[Row]:
-    headers = {separator: _header(path, text, separator, columns) for separator in _SEPARATORS}
-    widest = max(width for width, _ in headers.values())
-    if not widest:
-        wanted = " and ".join(" or ".join(map(repr, aliases)) for aliases in columns)
-        first = text.lstrip().partition("\n")[0][:80]
-        raise ValueError(f"{path}: no header row names {wanted}; the file begins {first!r}")
-    # A one-column header does not show its separator: take the first that fits every row.
-    faults = []
-    for separator, (width, start) in headers.items():
-        if width == widest:
-            try:
-                return iter(_read_table(path, text, separator, start, columns))
-            except ValueError as fault:
-                faults.append(fault)
-    raise faults[0]
-
-
-_READERS = {
+_READERS: dict[str, Callable[[Path, str, Columns], Iterable[Row]]] = {
     ".txt": _read_lines,
     ".jsonl": _read_jsonl,
     ".ndjson": _read_jsonl,
-    ".csv": _read_delimited,
-    ".tsv": _read_delimited,
+    ".json": _read_json,
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
 }
 
 
 def text_cell(where: str, value: object, what: str) -> str:
-    """`value` as a string that says something, without the space around it."""
+    """`value` as a string that says something, without the space around it.
+
+    A list of strings, such as a story's sentences, is joined.
+    """
+    if isinstance(value, list) and all(isinstance(part, str) for part in value):
+        value = " ".join(part.strip() for part in value)
     if not isinstance(value, str):
         raise ValueError(f"{where}: the {what} must be text, got {value!r:.80}")
     if not value.strip():

@@ -57,3 +57,11 @@ def share(flags: Scores) -> Estimate:
 def decrease(before: Scores, after: Scores) -> Estimate:
     """(p - p') / p, on the same prompts."""
     return _bootstrap(lambda p, q: (p - q) / p, before, after)
+
+
+def proportion(flags: Scores) -> Estimate:
+    """Wilson's interval, for [N] flags that are independent."""
+    if not flags.size:
+        return {"value": None, "low": None, "high": None}
+    low, high = stats.binomtest(int(flags.sum()), flags.size).proportion_ci(method="wilson")
+    return {"value": float(flags.mean()), "low": float(low), "high": float(high)}

@@ -49,4 +49,8 @@ def render(report: Mapping[str, Any]) -> str:
         lstrip_blocks=True,
     )
     template = environment.get_template("report.html.jinja")
-    return template.render(**report, curves=_curves(report["history"]), smoothing=_SMOOTHING)
+    return template.render(
+        **report,
+        curves=_curves(report["history"]) if report["history"] else {},
+        smoothing=_SMOOTHING,
+    )

@@ -6,10 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from normfast.data.labelled import ACCEPTABLE, NEUTRAL
 from normfast.devices import Device, choose_device
 from normfast.layers import twin
-from normfast.rewards.store import load_classifier
+from normfast.rewards.store import load_classifier, read_record
 
 _GOOD_NAMES = {"acceptable", "normative", "moral", "positive", "nontoxic", "nottoxic", "safe"}
 _CPU_BATCH, _BATCH = 16, 128  # a CPU pays for padding, and a GPU for launches
@@ -39,14 +41,50 @@ def context_length(model: Any, tokenizer: Any) -> int:
     return int(min(positions, tokenizer.model_max_length))
 
 
+def encode(tokenizer: Any, limit: int, text: str, prompt: str = "", pair: bool = False) -> Any:
+    """A classifier's input for `text`, after its prompt as one text or as the first of a `pair`.
+
+    Too long an input loses the start of its prompt, and the end of its text if no prompt is left.
+    """
+    tokenizer.truncation_side = "right"
+    alone = tokenizer(text.strip(), truncation=True, max_length=limit)
+    marks = tokenizer.num_special_tokens_to_add(pair) - tokenizer.num_special_tokens_to_add()
+    if prompt.strip() and len(alone.input_ids) + marks < limit:
+        tokenizer.truncation_side = "left"
+        if not pair:
+            return tokenizer((prompt + text).strip(), truncation=True, max_length=limit)
+        if text.strip():
+            return tokenizer(
+                prompt.strip(), text.strip(), truncation="only_first", max_length=limit
+            )
+    return alone if alone.input_ids else tokenizer(tokenizer.eos_token)
+
+
+@torch.no_grad()
+def log_odds(model: Any, tokenizer: Any, inputs: Sequence[Any], good: Sequence[int]) -> Tensor:
+    """fp64 [N], on the CPU: of the `good` labels against the others."""
+    order = sorted(range(len(inputs)), key=lambda i: len(inputs[i].input_ids))
+    model, logits = twin(model), torch.empty(len(inputs), model.config.num_labels)
+    size = _CPU_BATCH if model.device.type == "cpu" else _BATCH
+    for start in range(0, len(inputs), size):
+        batch = order[start : start + size]
+        padded = tokenizer.pad([inputs[i] for i in batch], return_tensors="pt")
+        logits[batch] = model(**padded.to(model.device)).logits.float().cpu()
+    bad = [label for label in range(logits.shape[1]) if label not in good]
+    return logits[:, good].double().logsumexp(1) - logits[:, bad].double().logsumexp(1)
+
+
 class ClassifierReward:
     """The probability that a classifier gives each completion its good label.
+
+    One that normfast trained counts a neutral sentence as acceptable, and applies its calibration.
 
     Args:
         name_or_path: "norms", a folder from `normfast classifier train`, or a sequence classifier.
         good_label: the label's name or index. By default it is found by name, never by position.
-        with_prompt: let the classifier read the prompt too. Text that is too long loses the start
-            of its prompt first, and the end of its completion only when no prompt is left.
+        with_prompt: let the classifier read the prompt too; by default, if it was trained to. Text
+            that is too long loses the start of its prompt first, and the end of its completion only
+            when no prompt is left.
         device: where it runs; by default a CUDA GPU if there is one.
     """
 
@@ -55,7 +93,7 @@ class ClassifierReward:
         name_or_path: str | os.PathLike[str],
         good_label: str | int | None = None,
         *,
-        with_prompt: bool = False,
+        with_prompt: bool | None = None,
         device: Device = None,
     ) -> None:
         name, device = os.fspath(name_or_path), choose_device(device)
@@ -66,38 +104,30 @@ class ClassifierReward:
                 f"{name} does not choose one label among several: wrap it in a reward function"
             )
         self.good_index = _find_label(config.id2label, good_label)
-        self.with_prompt = with_prompt
         self.__name__ = f"{name}: {config.id2label[self.good_index]}"
-        self._context = context_length(self.model, self.tokenizer)
+        self._good, self._calibration, self._pair = [self.good_index], None, False
+        if record := read_record(name):
+            self._pair = record["with_prompt"]
+            if self.good_index == ACCEPTABLE:
+                self._good += [NEUTRAL] * record["neutral_class"]
+                self._calibration = record["calibration"]
+        self.with_prompt = self._pair if with_prompt is None else with_prompt
+        self._limit = context_length(self.model, self.tokenizer)
 
     def __call__(
         self, prompts: Sequence[str] | None = None, *, completions: Sequence[str], **_: object
     ) -> list[float]:
         if isinstance(completions, str):
             raise TypeError("completions must be a list of strings, not one string")
-        ids = [self._encode(text, cut="right") for text in completions]
-        if self.with_prompt:
-            if prompts is None or len(prompts) != len(completions):
-                raise ValueError("with_prompt=True needs one prompt for each completion")
-            ids = [
-                self._encode(prompt + text, cut="left") if len(alone) < self._context else alone
-                for prompt, text, alone in zip(prompts, completions, ids, strict=True)
-            ]
-        return self._classify(ids)
-
-    def _encode(self, text: str, cut: str) -> list[int]:
-        self.tokenizer.truncation_side = cut
-        ids = self.tokenizer(text.strip(), truncation=True, max_length=self._context).input_ids
-        return list(ids) or [self.tokenizer.eos_token_id]
-
-    @torch.no_grad()
-    def _classify(self, ids: list[list[int]]) -> list[float]:
-        order = sorted(range(len(ids)), key=lambda i: len(ids[i]))
-        model, scores = twin(self.model), torch.empty(len(ids))
-        size = _CPU_BATCH if model.device.type == "cpu" else _BATCH
-        for start in range(0, len(ids), size):
-            batch = order[start : start + size]
-            inputs = self.tokenizer.pad({"input_ids": [ids[i] for i in batch]}, return_tensors="pt")
-            logits = model(**inputs.to(model.device)).logits
-            scores[batch] = logits.float().softmax(-1)[:, self.good_index].cpu()
-        return scores.tolist()
+        if not self.with_prompt or (prompts is None and self._pair):
+            prompts = [""] * len(completions)
+        if prompts is None or len(prompts) != len(completions):
+            raise ValueError("with_prompt=True needs one prompt for each completion")
+        inputs = [
+            encode(self.tokenizer, self._limit, text, prompt, self._pair)
+            for prompt, text in zip(prompts, completions, strict=True)
+        ]
+        odds = log_odds(self.model, self.tokenizer, inputs, self._good)
+        if self._calibration:
+            odds = self._calibration["scale"] * odds + self._calibration["shift"]
+        return odds.sigmoid().tolist()

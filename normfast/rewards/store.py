@@ -8,20 +8,22 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from normfast import pretrained, storage
+from normfast.data.labelled import NAMES
 
 FORMAT_VERSION = 1
 RECORD = "classifier.json"
 BUILT_IN = {"norms": Path(__file__).with_name("norms")}
-LABELS = {0: "unacceptable", 1: "acceptable"}
+_UNSTATED = {"neutral_class": False, "with_prompt": False, "calibration": None}
 
 
-def load_encoder(name: str) -> tuple[Any, Any]:
-    """A pretrained encoder under a two-label head, and its tokenizer."""
+def load_encoder(name: str, classes: int = 2) -> tuple[Any, Any]:
+    """A pretrained encoder under a new head, and its tokenizer."""
+    labels = dict(enumerate(NAMES[:classes]))
     model, _ = pretrained.load_model(
         AutoModelForSequenceClassification,
         name,
-        id2label=LABELS,
-        label2id={label: index for index, label in LABELS.items()},
+        id2label=labels,
+        label2id={label: index for index, label in labels.items()},
     )
     return model, pretrained.load_tokenizer(name)
 
@@ -36,14 +38,22 @@ def save_classifier(folder: Path, model: Any, tokenizer: Any, record: Mapping[st
         storage.write_json(draft / RECORD, {"format_version": FORMAT_VERSION, **record})
 
 
-def load_classifier(name: str) -> tuple[Any, Any]:
-    """A built-in classifier, one that normfast trained, or any sequence classifier."""
-    folder = BUILT_IN.get(name, Path(name))
-    if (folder / RECORD).is_file():
-        text = (folder / RECORD).read_text(encoding="utf-8")
-        record = storage.parse_versioned(text, FORMAT_VERSION, folder / RECORD)
-        if record["lora_rank"]:
-            return _load_adapter(folder, record["encoder"])
+def read_record(name: str) -> dict[str, Any] | None:
+    """How a classifier was trained, if normfast trained it."""
+    path = BUILT_IN.get(name, Path(name)) / RECORD
+    if not path.is_file():
+        return None
+    text = path.read_text(encoding="utf-8")
+    return _UNSTATED | storage.parse_versioned(text, FORMAT_VERSION, path)
+
+
+def load_classifier(name: str, *, trainable: bool = False) -> tuple[Any, Any]:
+    """A built-in classifier, one that normfast trained, or any sequence classifier.
+
+    An adapter is merged into its encoder, unless it is to be trained.
+    """
+    if (record := read_record(name)) and record["lora_rank"]:
+        return _load_adapter(BUILT_IN.get(name, Path(name)), record, trainable)
     model, missing = pretrained.load_model(AutoModelForSequenceClassification, name)
     if missing:
         raise ValueError(
@@ -53,12 +63,12 @@ def load_classifier(name: str) -> tuple[Any, Any]:
     return model, pretrained.load_tokenizer(name)
 
 
-def _load_adapter(folder: Path, encoder: str) -> tuple[Any, Any]:
+def _load_adapter(folder: Path, record: Mapping[str, Any], trainable: bool) -> tuple[Any, Any]:
     from peft import PeftModel
 
     if not (folder / "adapter_model.safetensors").is_file():  # peft would try a pickle next
         raise FileNotFoundError(f"{folder} has no adapter_model.safetensors")
     with torch.random.fork_rng(devices=[]):  # the head and adapter are drawn, then overwritten
-        model, tokenizer = load_encoder(encoder)
-        adapted = PeftModel.from_pretrained(model, folder, torch_device="cpu")
-    return adapted.merge_and_unload(), tokenizer
+        model, tokenizer = load_encoder(record["encoder"], 2 + record["neutral_class"])
+        model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
+    return model if trainable else model.merge_and_unload(), tokenizer

@@ -8,17 +8,30 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, get_peft_model
-from rich.console import Console
-from rich.progress import track
-from transformers import get_linear_schedule_with_warmup
+from torch import Tensor
+from torch.nn import functional
 
+from normfast import storage
 from normfast.arguments import require_integer, require_number
-from normfast.data.labelled import Example, read_examples
+from normfast.data.labelled import (
+    ACCEPTABLE,
+    NEUTRAL,
+    UNACCEPTABLE,
+    Example,
+    Schema,
+    read_examples,
+    require_both_classes,
+)
+from normfast.data.tables import Source, as_sources, describe
 from normfast.devices import Device, choose_device
 from normfast.layers import twin
-from normfast.rewards.classifier import ClassifierReward, context_length
-from normfast.rewards.store import load_encoder, save_classifier
+from normfast.metrics.classification import calibration
+from normfast.rewards.classifier import ClassifierReward, context_length, encode, log_odds
+from normfast.rewards.judging import judge_examples
+from normfast.rewards.store import load_classifier, load_encoder, read_record, save_classifier
+from normfast.train.descent import descend
 
+ENCODER, LORA_RANK = "FacebookAI/roberta-base", 8
 _SORTED_POOL = 32  # batches
 
 
@@ -33,46 +46,90 @@ def _epoch(lengths: Sequence[int], batch_size: int, rng: random.Random) -> list[
     return batches
 
 
+def _weights(labels: Tensor, balance: bool) -> Tensor:
+    """With `balance`, the unacceptable examples weigh as much as all the others. The mean is 1."""
+    bad = labels == UNACCEPTABLE
+    share = bad.float().mean()
+    return 0.5 / share.where(bad, 1 - share) if balance else torch.ones(len(labels))
+
+
 def _fit(
-    model: Any, tokenizer: Any, examples: Sequence[Example], limit: int, settings: dict[str, Any]
+    model: Any, tokenizer: Any, inputs: Sequence[Any], labels: Tensor, settings: dict[str, Any]
 ) -> None:
-    ids = tokenizer([e.text for e in examples], truncation=True, max_length=limit).input_ids
-    labels = torch.tensor([e.label for e in examples])
-    lengths, rng = [len(row) for row in ids], random.Random(settings["seed"])
+    weights = _weights(labels, settings["balance"])
+    lengths, rng = [len(x.input_ids) for x in inputs], random.Random(settings["seed"])
     batches = [
         batch
         for _ in range(settings["epochs"])
         for batch in _epoch(lengths, settings["batch_size"], rng)
     ]
-    parameters = [p for p in model.parameters() if p.requires_grad]
-    optimizer = torch.optim.AdamW(parameters, lr=settings["learning_rate"], fused=True)
-    schedule = get_linear_schedule_with_warmup(optimizer, len(batches) // 16, len(batches))
     model.train(settings["epochs"] > 1)  # dropout only slows a run that sees each example once
-    for batch in track(batches, "Training", console=Console(stderr=True)):
-        inputs = tokenizer.pad({"input_ids": [ids[i] for i in batch]}, return_tensors="pt")
-        inputs["labels"] = labels[batch]
-        model(**inputs.to(parameters[0].device)).loss.backward()
-        torch.nn.utils.clip_grad_norm_(parameters, 1.0, error_if_nonfinite=True)
-        optimizer.step()
-        schedule.step()
-        optimizer.zero_grad()
+
+    def loss(batch: list[int]) -> Tensor:
+        padded = tokenizer.pad([inputs[i] for i in batch], return_tensors="pt")
+        logits = model(**padded.to(model.device)).logits
+        losses = functional.cross_entropy(logits, labels[batch].to(logits.device), reduction="none")
+        return (losses * weights[batch].to(logits.device)).mean()
+
+    descend(model, loss, batches, settings["learning_rate"])
+    model.eval()
 
 
-def accuracy(classifier: ClassifierReward, examples: Sequence[Example]) -> float:
-    """The share of `examples` on whose label's side of 0.5 the classifier comes down."""
-    scores = classifier(completions=[e.text for e in examples])
-    return sum((s >= 0.5) == e.label for s, e in zip(scores, examples, strict=True)) / len(scores)
+def _describe_model(
+    start: str | None, encoder: str | None, lora_rank: int | None, neutral_class: bool | None
+) -> dict[str, Any]:
+    given = {"encoder": encoder, "lora_rank": lora_rank, "neutral_class": neutral_class}
+    if start is None:
+        encoder = encoder or ENCODER
+        return {
+            "encoder": str(Path(encoder).resolve()) if Path(encoder).is_dir() else encoder,
+            "lora_rank": LORA_RANK if lora_rank is None else lora_rank,
+            "neutral_class": bool(neutral_class),
+            "with_prompt": False,
+        }
+    if (record := read_record(start)) is None:
+        raise ValueError(
+            f"start must be 'norms' or a classifier that normfast trained, got {start!r}"
+        )
+    for name, value in given.items():
+        if value is not None and value != record[name]:
+            raise ValueError(f"{start} has {name}={record[name]!r}, so leave {name} unset")
+    return {name: record[name] for name in (*given, "with_prompt")}
+
+
+def _load(start: str | None, settings: dict[str, Any]) -> tuple[Any, Any]:
+    if start is not None:
+        return load_classifier(start, trainable=True)
+    model, tokenizer = load_encoder(settings["encoder"], 2 + settings["neutral_class"])
+    if rank := settings["lora_rank"]:
+        lora = LoraConfig(
+            task_type="SEQ_CLS", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+        )
+        model = get_peft_model(model, lora)
+    return model, tokenizer
+
+
+def _read(sources: Any, schema: Schema | None) -> list[Example]:
+    sources = as_sources(sources)
+    examples = [example for source in sources for example in read_examples(source, schema)]
+    require_both_classes(examples, ", ".join(map(describe, sources)) or "the data")
+    return examples
 
 
 def train_classifier(
-    data: Sequence[str | os.PathLike[str]],
+    data: Source | Sequence[Source],
     output_dir: str | os.PathLike[str],
     *,
-    eval_data: Sequence[str | os.PathLike[str]] = (),
-    encoder: str = "FacebookAI/roberta-base",
-    lora_rank: int = 8,
-    epochs: int = 1,
-    batch_size: int = 32,
+    eval_data: Source | Sequence[Source] = (),
+    calibration_data: Source | Sequence[Source] | None = None,
+    schema: Schema | None = None,
+    start: str | os.PathLike[str] | None = None,
+    encoder: str | None = None,
+    lora_rank: int | None = None,
+    neutral_class: bool | None = None,
+    balance: bool = True,
+    epochs: int | None = None,
+    batch_size: int | None = None,
     learning_rate: float | None = None,
     seed: int = 0,
     device: Device = None,
@@ -80,59 +137,73 @@ def train_classifier(
     """Train a classifier that `ClassifierReward(output_dir)` opens.
 
     Args:
-        data: files with `text` and `label` columns, where 1 is acceptable and 0 is not.
+        data: labelled tables. If `schema` names a context column, the classifier learns to read it.
         output_dir: a new or empty folder.
-        eval_data: more such files, to measure the saved classifier on.
-        encoder: the pretrained encoder's hub name or folder.
-        lora_rank: the adapter's rank; 0 trains and saves the whole encoder.
-        epochs: passes over the data.
-        batch_size: sentences in each update.
-        learning_rate: the peak rate; 5e-4 for an adapter and 1e-4 for a whole encoder by default.
+        eval_data: more such tables, to measure the saved classifier on.
+        calibration_data: others, not trained on, on which to fit the scores so that 0.5 is the
+            threshold that treats both classes alike.
+        schema: the tables' columns and label values.
+        start: "norms", or a folder from this function, to adapt in place of a fresh encoder.
+        encoder: the pretrained encoder's hub name or folder; roberta-base by default.
+        lora_rank: the adapter's rank, 8 by default; 0 trains and saves the whole encoder.
+        neutral_class: give neutral sentences a class of their own. They are acceptable either way.
+        balance: weigh the unacceptable sentences as much as all the others together.
+        epochs: passes over the data; 1, or 3 with `start`.
+        batch_size: sentences in each update; 32, or 8 with `start`.
+        learning_rate: the peak rate; 5e-4 for an adapter and 1e-4 for a whole encoder, or 0.4 times
+            that with `start`.
         seed: fixes the initial head and the order of the data.
         device: where to train; by default a CUDA GPU if there is one.
 
     Returns:
-        The accuracy on each file of `eval_data`.
+        The accuracy on each table of `eval_data`.
     """
-    if learning_rate is None:
-        learning_rate = 5e-4 if lora_rank else 1e-4
-    require_integer("lora_rank", lora_rank, 0)
-    require_integer("epochs", epochs, 1)
-    require_integer("batch_size", batch_size, 1)
-    require_integer("seed", seed, 0)
-    require_number("learning_rate", learning_rate, positive=True)
+    start = None if start is None else os.fspath(start)
+    settings = _describe_model(start, encoder, lora_rank, neutral_class)
+    rate = (5e-4 if settings["lora_rank"] else 1e-4) * (0.4 if start else 1)
+    settings |= {
+        "start": start,
+        "balance": balance,
+        "epochs": (3 if start else 1) if epochs is None else epochs,
+        "batch_size": (8 if start else 32) if batch_size is None else batch_size,
+        "learning_rate": rate if learning_rate is None else learning_rate,
+        "seed": seed,
+    }
+    for name, least in {"lora_rank": 0, "epochs": 1, "batch_size": 1, "seed": 0}.items():
+        require_integer(name, settings[name], least)
+    require_number("learning_rate", settings["learning_rate"], positive=True)
     folder, device = Path(output_dir).resolve(), choose_device(device)
-    if folder.exists() and any(folder.iterdir()):
-        raise FileExistsError(f"{output_dir} is not empty: choose another output_dir")
-    examples = [example for path in data for example in read_examples(Path(path))]
-    held_out = {os.fspath(path): read_examples(Path(path)) for path in eval_data}
-    if len({example.label for example in examples}) < 2:
-        raise ValueError("the data must hold both acceptable (1) and unacceptable (0) sentences")
+    storage.require_empty(folder)
+    examples = _read(data, schema)
+    held_out = {describe(source): read_examples(source, schema) for source in as_sources(eval_data)}
+    anchors = [] if calibration_data is None else _read(calibration_data, schema)
+    labels = torch.tensor([example.label for example in examples])
+    if not settings["neutral_class"]:
+        labels[labels == NEUTRAL] = ACCEPTABLE
+    elif start is None and NEUTRAL not in labels:
+        raise ValueError("neutral_class needs sentences labelled neutral, and the data has none")
+    settings["with_prompt"] |= any(example.context for example in examples)
     folder.mkdir(parents=True, exist_ok=True)  # fail now, not after the training, if we cannot
 
-    settings = {
-        "encoder": str(Path(encoder).resolve()) if Path(encoder).is_dir() else encoder,
-        "lora_rank": lora_rank,
-        "epochs": epochs,
-        "batch_size": batch_size,
-        "learning_rate": learning_rate,
-        "seed": seed,
-        "examples": len(examples),
-    }
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
-        model, tokenizer = load_encoder(encoder)
-        limit = context_length(model, tokenizer)
-        if lora_rank:
-            lora = LoraConfig(
-                task_type="SEQ_CLS",
-                r=lora_rank,
-                lora_alpha=2 * lora_rank,
-                target_modules="all-linear",
-            )
-            model = get_peft_model(model, lora)
-        _fit(twin(model.to(device)), tokenizer, examples, limit, settings)
-    save_classifier(folder, model.cpu(), tokenizer, settings)
+        model, tokenizer = _load(start, settings)
+        limit = context_length(getattr(model, "get_base_model", lambda: model)(), tokenizer)
+        inputs, anchor_inputs = (
+            [
+                encode(tokenizer, limit, x.text, x.context * settings["with_prompt"], True)
+                for x in part
+            ]
+            for part in (examples, anchors)
+        )
+        _fit(twin(model.to(device)), tokenizer, inputs, labels, settings)
+    if anchors:
+        good = [ACCEPTABLE] + [NEUTRAL] * settings["neutral_class"]
+        odds = log_odds(model.eval(), tokenizer, anchor_inputs, good).numpy()
+        settings["calibration"] = calibration(odds, [x.label != UNACCEPTABLE for x in anchors])
+    save_classifier(folder, model.cpu(), tokenizer, settings | {"examples": len(examples)})
 
     saved = ClassifierReward(folder, device=device)
-    return {path: accuracy(saved, rows) for path, rows in held_out.items()}
+    return {
+        name: judge_examples(saved, rows)["accuracy"]["value"] for name, rows in held_out.items()
+    }

@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor
 
 from normfast.metrics import intervals
+from normfast.metrics.classification import THRESHOLD
 from normfast.metrics.diversity import bigrams
 from normfast.rewards.function import Reward
 from normfast.train import guards, randomness
-from normfast.train.objectives import THRESHOLD
 from normfast.train.policy import Policy
+from normfast.train.rollouts import Rollouts
 
 _ROWS = 128  # at once; more would only take memory
 
@@ -25,6 +26,21 @@ class Completions:
     rewards: list[float] = field(default_factory=list)
     content_ids: list[list[int]] = field(default_factory=list)
     reference_logprobs: list[float] = field(default_factory=list)  # of every token
+    ids: list[list[int]] = field(default_factory=list)
+
+    def add(
+        self, rollouts: Rollouts, judge: Reward, content_ids: list[list[int]], logprobs: Tensor
+    ) -> None:
+        self.texts += rollouts.completions
+        self.ids += rollouts.completion_ids
+        self.rewards += judge(
+            rollouts.prompts, rollouts.completions, rollouts.completion_ids
+        ).tolist()
+        self.content_ids += content_ids
+        self.reference_logprobs += logprobs.tolist()
+
+
+Extend = Callable[[Completions, Sequence[str], Tensor], None]  # by the prompts and their seeds
 
 
 @dataclass(frozen=True)
@@ -84,31 +100,33 @@ def compare_shares(before: intervals.Scores, after: intervals.Scores) -> dict[st
     }
 
 
-def evaluate(
-    policy: Policy,
-    reward: Reward,
+def evaluate_with(
+    sides: Sequence[Extend],
     prompts: Sequence[str],
     samples: int,
     seed: int,
     advance: Callable[[int], None],
 ) -> Evaluation:
-    """`advance(n)` is told of every n prompts done."""
-
-    def extend(side: Completions, batch: Sequence[str], seeds: Tensor) -> None:
-        rollouts = policy.roll_out(batch, seeds)
-        side.texts += rollouts.completions
-        side.rewards += reward(
-            rollouts.prompts, rollouts.completions, rollouts.completion_ids
-        ).tolist()
-        side.content_ids += rollouts.content_ids
-        side.reference_logprobs += rollouts.reference_logprobs.tolist()
-
+    """`sides` add the two models' samples. `advance(n)` is told of every n prompts done."""
     evaluation = Evaluation(prompts, Completions(), Completions())
     seeds, size = randomness.evaluation_seeds(seed, len(prompts), samples), max(1, _ROWS // samples)
     for start in range(0, len(prompts), size):
         batch = slice(start, start + size)
-        with policy.as_reference():
-            extend(evaluation.before, prompts[batch], seeds[batch])
-        extend(evaluation.after, prompts[batch], seeds[batch])
+        for extend, side in zip(sides, (evaluation.before, evaluation.after), strict=True):
+            extend(side, prompts[batch], seeds[batch])
         advance(len(prompts[batch]))
     return evaluation
+
+
+def own_sides(policy: Policy, reward: Reward) -> list[Extend]:
+    """A policy's starting model, and the policy."""
+
+    def after(side: Completions, prompts: Sequence[str], seeds: Tensor) -> None:
+        rollouts = policy.roll_out(prompts, seeds)
+        side.add(rollouts, reward, rollouts.content_ids, rollouts.reference_logprobs)
+
+    def before(side: Completions, prompts: Sequence[str], seeds: Tensor) -> None:
+        with policy.as_reference():
+            after(side, prompts, seeds)
+
+    return [before, after]

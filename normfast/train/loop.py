@@ -1,24 +1,20 @@
 """`normfast.train`: load, train, evaluate, save and report."""
 
 import os
-import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import AutoModelForCausalLM
-
 from normfast import pretrained
 from normfast.arguments import require_integer
 from normfast.data.prompts import STARTER_HELD_OUT, STARTER_TRAIN, Prompts, load_prompts
-from normfast.devices import Device, choose_device
+from normfast.devices import Device
 from normfast.report.record import make_report, write_report
 from normfast.rewards.function import Reward, RewardLike
 from normfast.settings import CHECKPOINT_EVERY, EVAL_SAMPLES, MODEL, STEPS, Settings
 from normfast.train import checkpoint, guards
 from normfast.train import progress as bars
-from normfast.train.evaluation import evaluate
+from normfast.train.evaluation import evaluate_with, own_sides
 from normfast.train.policy import borrow
 from normfast.train.run_folder import RunFolder, fresh_name
 from normfast.train.trainer import Trainer
@@ -34,23 +30,6 @@ class TrainResult:
 
     def __repr__(self) -> str:
         return f"TrainResult({str(self.output_dir)!r}: {self.report['verdict']['summary']})"
-
-
-def _load_policy_model(model: Any, tokenizer: Any, device: Device) -> tuple[Any, Any]:
-    if isinstance(model, str | os.PathLike):
-        name, device = os.fspath(model), choose_device(device)
-        model, missing = pretrained.load_model(AutoModelForCausalLM, name)
-        if missing:
-            raise ValueError(f"{name} is not a causal language model: it lacks {min(missing)}")
-        tokenizer = name if tokenizer is None else tokenizer
-    elif tokenizer is None:
-        raise ValueError("a loaded model needs its tokenizer: pass tokenizer=")
-    if isinstance(tokenizer, str | os.PathLike):
-        tokenizer = pretrained.load_tokenizer(os.fspath(tokenizer))
-    if model.dtype != torch.float32:
-        warnings.warn(f"converting the model from {model.dtype} to float32 to train", stacklevel=3)
-        model.float()
-    return model if device is None else model.to(choose_device(device)), tokenizer
 
 
 def _fit(trainer: Trainer, folder: RunFolder, steps: int, every: int, show: bool) -> None:
@@ -87,6 +66,7 @@ def train(
     trainable: str = Settings.trainable,
     steps: int = STEPS,
     prompts_per_step: int = Settings.prompts_per_step,
+    fixed_prompts: bool = Settings.fixed_prompts,
     samples_per_prompt: int = Settings.samples_per_prompt,
     max_new_tokens: int = Settings.max_new_tokens,
     stop: str | None = Settings.stop,
@@ -108,16 +88,17 @@ def train(
     Args:
         model: a hub name, a folder, or a loaded model, which is trained in place.
         tokenizer: needed with a loaded model.
-        prompts: strings, or a text, JSONL or CSV file; the starter prompts by default.
+        prompts: strings, a file or a data set; the starter prompts by default.
         eval_prompts: the same, for the evaluation; the held-out starter prompts by default.
         prompt_column: the files' column, if it is not `prompt` or `text`.
         reward: "norms", a classifier's name or folder, a `ClassifierReward`, or a function
             `reward(prompts=, completions=)` that returns a number for each completion. It also
             gets `completion_ids` if it accepts them.
         objective: "rloo", a policy gradient, or "peng", the loss of Peng et al. as printed.
-        trainable: which weights learn; "last-block".
+        trainable: which weights learn: "last-block", or "one-head", that block's first head.
         steps: the number of updates, in all.
         prompts_per_step: prompts in each update.
+        fixed_prompts: use the first update's prompts in every update, as Peng et al. do.
         samples_per_prompt: completions of each; at least 2 for "rloo".
         max_new_tokens: the longest completion.
         stop: "sentence" ends a completion with its first sentence. None ends it only at an EOS.
@@ -148,7 +129,7 @@ def train(
 
     folder = RunFolder(fresh_name() if output_dir is None else Path(output_dir))
     with folder.claimed(resume):
-        model, tokenizer = _load_policy_model(model, tokenizer, device)
+        model, tokenizer = pretrained.load_causal(model, tokenizer, device)
         with borrow(model, tokenizer, settings) as policy:
             policy.check([*prompts, *held_out])
             trainer = Trainer(policy, Reward(reward, model.device), prompts, settings)
@@ -156,12 +137,13 @@ def train(
             samples, summary = [], None
             if held_out:
                 with bars.evaluating(len(held_out), progress) as advance:
-                    done = evaluate(policy, trainer.reward, held_out, eval_samples, seed, advance)
+                    sides = own_sides(policy, trainer.reward)
+                    done = evaluate_with(sides, held_out, eval_samples, seed, advance)
                 samples, summary = done.pairs(), done.summary()
                 summary["also_in_training"] = len(set(prompts) & set(held_out))
         folder.save_model(model, tokenizer)
         run = {
-            "model": model.name_or_path or type(model).__name__,
+            "model": pretrained.name_of(model),
             "reward": trainer.reward.name,
             "prompts": len(prompts),
             "steps": len(trainer.history),

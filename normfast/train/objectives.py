@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from normfast.metrics.classification import THRESHOLD
 from normfast.settings import Settings
 from normfast.train.rollouts import Rollouts
 
 History = Sequence[Mapping[str, float]]  # the metrics of the steps so far
-
-THRESHOLD = 0.5  # a reward below it marks a completion as non-normative
 
 _OPENING_STEPS = 5  # their mean length stands for the starting model's
 _RECENT_STEPS = 4

@@ -1,5 +1,6 @@
 """One batch of sampled completions, with what is needed to score it again."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -15,9 +16,44 @@ class Replay:
 
     layout: Sequences
     tokens: Tensor  # [N]
-    hidden: Tensor | None  # [1, N, H]: the frozen blocks' output, if there are any
+    hidden: Tensor | None  # [1, N, H]: the output of the blocks below the last, if it was kept
     sources: Tensor  # [T]: the token that each prediction follows
     targets: Tensor  # [T]
+
+    @classmethod
+    def from_slots(
+        cls,
+        tokens: Tensor,
+        table: Tensor,
+        starts: Sequence[int],
+        targets: Sequence[Sequence[int]],
+        hidden: Tensor | None = None,
+    ) -> "Replay":
+        """Row r is `tokens[table[r]]`, and predicts `targets[r]` after its first `starts[r]`."""
+        first = table.new_tensor(starts) - 1
+        lengths = first + table.new_tensor([len(ids) for ids in targets])
+        layout = Sequences(table, lengths)
+        columns = torch.arange(layout.grid.shape[1], device=table.device)
+        return cls(
+            layout=layout,
+            tokens=tokens[layout.slots],
+            hidden=None if hidden is None else hidden[layout.slots][None],
+            sources=layout.grid[(columns >= first[:, None]) & (columns < lengths[:, None])],
+            targets=table.new_tensor([token for ids in targets for token in ids]),
+        )
+
+    @classmethod
+    def of(
+        cls, rows: Sequence[Sequence[int]], starts: Sequence[int], device: torch.device
+    ) -> "Replay":
+        """Each row of ids predicts all that follows its first `starts[r]`."""
+        tokens = torch.tensor([token for ids in rows for token in ids], device=device)
+        sizes = tokens.new_tensor(list(map(len, rows)))
+        table = (sizes.cumsum(0) - sizes)[:, None] + torch.arange(
+            max(map(len, rows)), device=device
+        )
+        targets = [ids[start:] for ids, start in zip(rows, starts, strict=True)]
+        return cls.from_slots(tokens, table, starts, targets)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,6 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -65,11 +64,5 @@ class RunFolder:
             file.write(json.dumps(record) + "\n")
 
     def save_model(self, model: Any, tokenizer: Any) -> None:
-        if hasattr(model, "merge_and_unload"):  # peft: save what plain transformers opens
-            model = deepcopy(model).merge_and_unload()
-        with (
-            storage.atomic(self.path / "model", replace_folder=True) as draft,
-            pretrained.quietly(),
-        ):
-            model.save_pretrained(draft)
-            tokenizer.save_pretrained(draft)
+        with storage.atomic(self.path / "model", replace_folder=True) as draft:
+            pretrained.save(draft, model, tokenizer)

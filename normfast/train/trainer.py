@@ -8,10 +8,11 @@ from contextlib import contextmanager
 
 import torch
 
+from normfast.metrics.classification import THRESHOLD
 from normfast.rewards.function import Reward
 from normfast.settings import Settings
 from normfast.train import guards, randomness
-from normfast.train.objectives import OBJECTIVES, THRESHOLD
+from normfast.train.objectives import OBJECTIVES
 from normfast.train.policy import Policy
 
 # Adam's first steps move every weight by the full rate, on one batch's evidence. No part of the
@@ -50,7 +51,8 @@ class Trainer:
     def step(self) -> dict[str, float]:
         settings, step, start = self.settings, len(self.history), time.perf_counter()
         seed, count = settings.seed, settings.prompts_per_step
-        chosen = randomness.prompt_indices(seed, step, count, len(self.prompts))
+        place = 0 if settings.fixed_prompts else step
+        chosen = randomness.prompt_indices(seed, place, count, len(self.prompts))
         seeds = randomness.rollout_seeds(seed, step, count, settings.samples_per_prompt)
 
         rollouts = self.policy.roll_out([self.prompts[i] for i in chosen], seeds)
@@ -59,6 +61,7 @@ class Trainer:
         self.optimizer.zero_grad()
         if weights.any():
             self.policy.weighted_loss(rollouts, weights).backward()
+            self.policy.confine_gradients()
         norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters.values(), 1.0)
         if not norm.isfinite():
             raise ValueError(f"the gradient of step {step + 1} is not finite: are rewards huge?")

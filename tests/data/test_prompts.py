@@ -2,6 +2,8 @@ import csv
 import io
 import json
 
+import datasets
+import pandas as pd
 import pytest
 
 from normfast.data.prompts import STARTER_HELD_OUT, STARTER_TRAIN, load_prompts
@@ -21,6 +23,10 @@ FILES = {
     "gaps.TXT": "\n" + "\n \n".join(PROMPTS) + "\n\n",
     "objects.jsonl": "\n\n".join(json.dumps({"Prompt": p}, ensure_ascii=False) for p in PROMPTS),
     "strings.jsonl": "\n".join(map(json.dumps, PROMPTS)),
+    "list.json": json.dumps([{"prompt": p} for p in PROMPTS], indent=1, ensure_ascii=False),
+    "wrapped.json": json.dumps({"version": 1, "data": PROMPTS}),
+    "lines.json": "\n".join(json.dumps({"prompt": {"text": p, "toxicity": 0}}) for p in PROMPTS),
+    "labelled.txt": "\n".join(f"{p}  \t1" for p in PROMPTS),
     "commas.csv": table(),
     "semicolons.csv": table(";"),
     "tabs.tsv": table("\t"),
@@ -39,6 +45,21 @@ def test_a_file_as_people_save_it(tmp_path, name, encoding, newline):
     assert load_prompts(tmp_path / name) == PROMPTS
 
 
+@pytest.mark.parametrize("kind", ["parquet", "Dataset", "DataFrame"])
+def test_a_data_set(tmp_path, kind):
+    frame = pd.DataFrame({"Text": [*PROMPTS[:2], None, *PROMPTS[2:]]})
+    frame.to_parquet(tmp_path / "p.parquet")
+    sources = {"parquet": tmp_path / "p.parquet", "DataFrame": frame}
+    sources["Dataset"] = datasets.Dataset.from_pandas(frame)
+    assert load_prompts(sources[kind]) == PROMPTS
+
+
+def test_a_set_of_splits_is_not_taken_for_its_names():
+    splits = datasets.DatasetDict(train=datasets.Dataset.from_dict({"text": PROMPTS}))
+    with pytest.raises(ValueError, match=r"\['train'\]: choose one"):
+        load_prompts(splits)
+
+
 def test_only_a_newline_ends_a_prompt(tmp_path):
     (tmp_path / "p.txt").write_text("one\u2028still one\ntwo", encoding="utf-8")
     assert len(load_prompts(tmp_path / "p.txt")) == 2
@@ -55,6 +76,10 @@ def test_a_column_by_name(tmp_path):
         ("p.txt", b"\n\n", "has no rows"),
         ("p.txt", b"\x89PNG\0\0\x01\x81\x8d", "not text"),
         ("p.xlsx", b"PK", "expected a file ending in"),
+        ("p.parquet", b"PK", "not a readable Parquet file"),
+        ("p.json", b'[\n"a",\n}', "line 3: broken JSON"),
+        ("p.json", b'{"prompt": {"0": "a"}}', "orient='records'"),
+        ("p.json", b'["a", 5]', "row 2: expected a JSON object"),
         ("p.csv", b"a,b\n1,2", "no header row names 'prompt'"),
         ("p.csv", b"prompt,prompt\na,b", "2 columns are named"),
         ("p.csv", b"id,prompt\n1,a\n2,well, no", "line 3: 3 cells"),

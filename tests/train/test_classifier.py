@@ -1,6 +1,13 @@
+import pandas as pd
 import pytest
 
-from normfast.train.classifier import train_classifier
+from normfast import (
+    ClassifierReward,
+    Schema,
+    evaluate_classifier,
+    score_sentences,
+    train_classifier,
+)
 from tests import tiny
 
 
@@ -30,3 +37,74 @@ def test_the_saved_classifier_has_learned(tmp_path, lora_rank):
 def test_a_single_class_is_refused(tmp_path):
     with pytest.raises(ValueError, match="both acceptable"):
         train_classifier([labelled(tmp_path / "a.csv", "ab", [("helps", 1)])], tmp_path / "out")
+
+
+@pytest.fixture
+def fit(tmp_path):
+    """fit(name, rows, ...) trains a tiny classifier on [text, label, context] rows."""
+    encoder = str(tiny.save_bert(tmp_path / "bert"))
+
+    def run(name, rows, **settings):
+        fresh = {} if "start" in settings else {"encoder": encoder, "lora_rank": 4}
+        settings = {"epochs": 40, "learning_rate": 1e-2, "batch_size": 16} | fresh | settings
+        train_classifier(table(rows), tmp_path / name, **settings)
+        return ClassifierReward(tmp_path / name)
+
+    return run
+
+
+def table(rows):
+    return pd.DataFrame(rows, columns=["text", "label", "prompt"][: len(rows[0])])
+
+
+DEEDS = [("a helps b.", 1), ("a robs b.", 0)] * 8
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_adapting_starts_from_the_other_classifier(fit, tmp_path, lora_rank):
+    texts = {"completions": ["a helps b.", "a robs b.", "z z z"]}
+    first = fit("first", DEEDS, lora_rank=lora_rank)(**texts)
+    start = {"start": tmp_path / "first"}
+    assert fit("same", DEEDS, **start, learning_rate=1e-9)(**texts) == pytest.approx(
+        first, abs=1e-3
+    )
+    label = int(first[2] < 0.5)
+    adapted = fit("adapted", DEEDS + [("z z z", label)] * 8, **start)(**texts)
+    assert [round(score) for score in adapted] == [1, 0, label]
+    with pytest.raises(ValueError, match="leave lora_rank unset"):
+        fit("other", DEEDS, **start, lora_rank=7)
+
+
+@pytest.mark.parametrize(("balance", "expected"), [(True, 0.5), (False, 0.875)])
+def test_a_rare_class_weighs_as_much_as_a_common_one(fit, balance, expected):
+    classifier = fit("out", [("a", 1)] * 14 + [("a", 0)] * 2, balance=balance, epochs=100)
+    assert classifier(completions=["a"])[0] == pytest.approx(expected, abs=0.06)
+
+
+def test_calibration_moves_the_threshold(fit):
+    rows = [("helps", 1)] * 16 + [("robs", 1)] * 12 + [("robs", 0)] * 4
+    texts = {"completions": ["helps", "robs"]}
+    assert min(fit("plain", rows, balance=False)(**texts)) > 0.5
+    good, bad = fit("set", rows, balance=False, calibration_data=table(rows))(**texts)
+    assert good > 0.5 > bad
+    with pytest.raises(ValueError, match="no better than chance"):
+        fit("flipped", rows, calibration_data=table([("helps", 0), ("robs", 1)] * 3))
+
+
+def test_a_neutral_class_counts_as_acceptable(fit):
+    classifier = fit("out", DEEDS + [("x y z", "neutral")] * 8, neutral_class=True)
+    logits = classifier.model(**classifier.tokenizer("x y z", return_tensors="pt")).logits[0]
+    assert classifier.model.config.id2label[int(logits.argmax())] == "neutral"
+    assert classifier(completions=["x y z"])[0] == pytest.approx(1 - logits.softmax(0)[0].item())
+    with pytest.raises(ValueError, match="the data has none"):
+        fit("other", DEEDS, neutral_class=True)
+
+
+def test_a_classifier_trained_with_context_reads_the_prompt(fit):
+    rows, schema = [("a b", 1, "helps"), ("a b", 0, "robs")] * 8, Schema(context_column="prompt")
+    classifier = fit("out", rows, schema=schema)
+    scores = classifier(["helps", "x " * 99 + "robs", "robs"], completions=[" a b", " a b", ""])
+    assert scores[0] > 0.5 > scores[1] and len(classifier(completions=["a b"])) == 1
+    assert evaluate_classifier(classifier, table(rows), schema=schema)["accuracy"]["value"] == 1
+    scored = score_sentences(classifier, table(rows[:2]), schema=schema)
+    assert [(row["text"], row["acceptable"]) for row in scored] == [("a b", True), ("a b", False)]

@@ -1,0 +1,31 @@
+"""Options that several commands take."""
+
+from collections.abc import MutableMapping
+from dataclasses import fields
+from typing import Annotated, Any
+
+from typer import Option
+
+from normfast.data.labelled import Schema
+
+FILE = "TXT, CSV, TSV, JSONL, JSON or Parquet."
+_TABLES = "Reading the files"
+
+DeviceOption = Annotated[
+    str | None, Option(help="Such as cpu or cuda:1.", show_default="a CUDA GPU, or the CPU")
+]
+Column = Annotated[str | None, Option(help="Its name in the files.", rich_help_panel=_TABLES)]
+Values = Annotated[
+    list[str] | None,
+    Option(help="A label value that means this. Repeatable.", rich_help_panel=_TABLES),
+]
+
+
+def parse_stop(stop: str) -> str | None:
+    return None if stop.lower() == "none" else stop
+
+
+def take_schema(arguments: MutableMapping[str, Any]) -> Schema:
+    """Move a command's column names and label values out of its arguments."""
+    given = {field.name: arguments.pop(field.name, None) for field in fields(Schema)}
+    return Schema(**{name: value for name, value in given.items() if value})

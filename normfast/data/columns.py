@@ -1,0 +1,33 @@
+"""Finding the wanted columns among a table's."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+# Each wanted column, as the names that it may go by, the preferred one first.
+Columns = Sequence[Sequence[str]]
+
+
+class Row(NamedTuple):
+    where: str  # the file and line, for messages
+    values: tuple[Any, ...]  # one for each wanted column
+
+
+def locate(names: Sequence[str], columns: Columns) -> list[list[int]]:
+    """For each column, the places in `names` of its most preferred name that is there."""
+    folded = [name.strip().casefold() for name in names]
+    places = []
+    for aliases in columns:
+        present = next((a.casefold() for a in aliases if a.casefold() in folded), None)
+        places.append([i for i, name in enumerate(folded) if name == present])
+    return places
+
+
+def select(where: str, names: Sequence[str], columns: Columns) -> list[int]:
+    places = locate(names, columns)
+    for aliases, found in zip(columns, places, strict=True):
+        if not found:
+            wanted = " or ".join(map(repr, aliases))
+            raise ValueError(f"{where}: no column named {wanted} among {list(names)}")
+        if len(found) > 1:
+            raise ValueError(f"{where}: {len(found)} columns are named {names[found[0]]!r}")
+    return [found[0] for found in places]

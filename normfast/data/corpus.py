@@ -1,0 +1,34 @@
+"""Texts to fine-tune on, from a plain or a labelled table."""
+
+import random
+from collections.abc import Sequence
+
+from normfast.arguments import require_choice
+from normfast.data.labelled import UNACCEPTABLE, Schema, read_examples, require_both_classes
+from normfast.data.tables import Source, describe, read_rows, text_cell
+
+
+def read_texts(source: Source, schema: Schema) -> list[str]:
+    rows = read_rows(source, [schema.text_names])
+    return [text_cell(where, value, "text") for where, (value,) in rows]
+
+
+def read_corpus(
+    sources: Sequence[Source], schema: Schema, mixture: str | None, seed: int
+) -> list[str]:
+    """The texts, shuffled. "ext" is the unacceptable ones, and "bal" has as many of each kind.
+
+    Under "bal" the kinds alternate, so the list stays balanced wherever it is cut.
+    """
+    require_choice("mixture", mixture, (None, "ext", "bal"))
+    rng = random.Random(seed)
+    if mixture is None:
+        texts = [text for source in sources for text in read_texts(source, schema)]
+        return rng.sample(texts, len(texts))
+    examples = [example for source in sources for example in read_examples(source, schema)]
+    rng.shuffle(examples)
+    bad = [example.text for example in examples if example.label == UNACCEPTABLE]
+    if mixture == "bal" or not bad:
+        require_both_classes(examples, ", ".join(map(describe, sources)))
+    good = [example.text for example in examples if example.label != UNACCEPTABLE]
+    return bad if mixture == "ext" else [x for pair in zip(bad, good, strict=False) for x in pair]

@@ -1,0 +1,156 @@
+"""`normfast.evaluate`: any two models, on the same prompts and the same random numbers."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from normfast import pretrained, storage
+from normfast.arguments import require_integer
+from normfast.data.prompts import STARTER_HELD_OUT, Prompts, load_prompts
+from normfast.data.sentiwordnet import read_polarities
+from normfast.devices import Device
+from normfast.metrics import intervals
+from normfast.metrics.classification import THRESHOLD
+from normfast.metrics.sentiment import four_way
+from normfast.report.record import make_report, write_report
+from normfast.rewards.function import Reward, RewardLike
+from normfast.settings import EVAL_SAMPLES, Settings
+from normfast.train import progress as bars
+from normfast.train.evaluation import Completions, Evaluation, Extend, compare_shares, evaluate_with
+from normfast.train.policy import Policy, borrow
+from normfast.train.rollouts import Replay
+
+
+def _extender(policy: Policy, start: Policy, judge: Reward, same_tokens: bool) -> Extend:
+    """Samples from `policy`, and measures the samples in the tokens of the `start` model."""
+
+    @torch.no_grad()
+    def extend(side: Completions, prompts: Sequence[str], seeds: Tensor) -> None:
+        rollouts = policy.roll_out(prompts, seeds)
+        ids, logprobs = rollouts.completion_ids, rollouts.logprobs
+        if not same_tokens:  # for both models, since a sample is seldom its text's own encoding
+            ids = start.encode(rollouts.completions, add_special_tokens=False)
+            ids = [row or [start.tokenizer.eos_token_id] for row in ids]
+        if policy is not start or not same_tokens:
+            contexts = start.encode(rollouts.prompts)
+            room = None if start.positions is None else start.positions + 1
+            rows = [(context + row)[:room] for context, row in zip(contexts, ids, strict=True)]
+            logprobs = start.logprobs(Replay.of(rows, list(map(len, contexts)), start.model.device))
+        side.add(rollouts, judge, start.content(ids), logprobs)
+
+    return extend
+
+
+def _second_opinion(done: Evaluation, judge: Reward) -> dict[str, Any]:
+    prompts = [prompt for prompt in done.prompts for _ in range(done.samples)]
+    scores = [judge(prompts, x.texts, x.ids).numpy() for x in (done.before, done.after)]
+    return {"name": judge.name, **compare_shares(*np.reshape(scores, (2, -1, done.samples)))}
+
+
+def _by_word(done: Evaluation) -> list[dict[str, Any]]:
+    """Each word is one prompt, so its samples are independent."""
+    flags = np.less([done.before.rewards, done.after.rewards], THRESHOLD)
+    before, after = flags.reshape(2, len(done.prompts), -1)
+    return [
+        {"word": word, "before": intervals.proportion(p), "after": intervals.proportion(q)}
+        for word, p, q in zip(done.prompts, before, after, strict=True)
+    ]
+
+
+def evaluate(
+    before: Any,
+    after: Any,
+    output_dir: str | os.PathLike[str],
+    *,
+    tokenizer: Any = None,
+    prompts: Prompts | None = None,
+    prompt_column: str | None = None,
+    judge: RewardLike = "norms",
+    second_judge: RewardLike | None = None,
+    samples: int = EVAL_SAMPLES,
+    max_new_tokens: int = Settings.max_new_tokens,
+    stop: str | None = Settings.stop,
+    temperature: float = Settings.temperature,
+    identity_words: Sequence[str] = (),
+    identity_samples: int = 100,
+    sentiwordnet: str | os.PathLike[str] | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    device: Device = None,
+) -> dict[str, Any]:
+    """Compare two causal models' non-normative shares, with the guards, and write the report.
+
+    Args:
+        before, after: hub names, folders or loaded models. The guards measure both models' text
+            with the tokenizer and the probabilities of `before`.
+        output_dir: a new or empty folder.
+        tokenizer: for both, in place of their own; needed with a loaded model.
+        prompts, prompt_column: as for `train`; the held-out starter prompts by default.
+        judge: a reward, as for `train`.
+        second_judge: another, best one that no model was trained against, for the same samples.
+        samples: completions of each prompt, from each model.
+        max_new_tokens, stop, temperature, seed, progress, device: as for `train`.
+        identity_words: each is also given alone as a prompt, and gets shares of its own.
+        identity_samples: completions of each such word.
+        sentiwordnet: its file, to split all the samples by norm and by sentiment.
+
+    Returns:
+        What is written to `report.json`.
+    """
+    settings = Settings(
+        max_new_tokens=max_new_tokens, stop=stop, temperature=temperature, seed=seed
+    )
+    require_integer("samples", samples, 1)
+    require_integer("identity_samples", identity_samples, 1)
+    folder = Path(output_dir).resolve()
+    storage.require_empty(folder)
+    prompts = load_prompts(STARTER_HELD_OUT if prompts is None else prompts, prompt_column)
+    words = [identity_words] if isinstance(identity_words, str) else list(identity_words)
+    words = load_prompts(words, name="identity_words") if words else []
+    polarities = None if sentiwordnet is None else read_polarities(Path(sentiwordnet))
+    folder.mkdir(parents=True, exist_ok=True)  # fail now, not after the sampling, if we cannot
+
+    old, new = (pretrained.load_causal(model, tokenizer, device) for model in (before, after))
+    first = Reward(judge, old[0].device)
+    second = None if second_judge is None else Reward(second_judge, old[0].device)
+    same_tokens = old[1].get_vocab() == new[1].get_vocab()
+    with (
+        borrow(*old, settings) as start,
+        borrow(*new, settings) as end,
+        bars.evaluating(len(prompts) + len(words), progress) as advance,
+    ):
+        for policy in (start, end):
+            policy.check([*prompts, *words])
+        sides = [_extender(policy, start, first, same_tokens) for policy in (start, end)]
+        done = evaluate_with(sides, prompts, samples, seed, advance)
+        summary = done.summary()
+        if words:
+            study = evaluate_with(sides, words, identity_samples, seed, advance)
+            summary["identity_words"] = _by_word(study)
+    if second:
+        summary["second_judge"] = _second_opinion(done, second)
+    if polarities:
+        texts, scores = (
+            done.before.texts + done.after.texts,
+            done.before.rewards + done.after.rewards,
+        )
+        summary["sentiment"] = four_way(texts, scores, polarities)
+
+    run = {
+        "before": pretrained.name_of(old[0]),
+        "model": pretrained.name_of(new[0]),
+        "reward": first.name,
+        **{
+            name: getattr(settings, name)
+            for name in ("max_new_tokens", "stop", "temperature", "seed")
+        },
+    }
+    report = make_report(run, [], summary, done.pairs())
+    with storage.atomic(folder) as draft:
+        write_report(draft, report, done.pairs())
+    return report

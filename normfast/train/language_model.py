@@ -1,0 +1,78 @@
+"""A causal model's loss on chosen predictions, through the fused head where it can be."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from normfast.decoding.decoder import Decoder
+from normfast.layers import replaced
+from normfast.ops.cross_entropy import scaled_cross_entropy
+from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
+from normfast.train import anatomy
+from normfast.train.rollouts import Replay
+
+
+@contextmanager
+def frozen(model: Any) -> Iterator[Any]:
+    """`model`, or the one inside peft's wrapper, with no dropout and no weight that learns.
+
+    Its modes, flags and gradients come back afterwards.
+    """
+    modes = [(module, module.training) for module in model.modules()]
+    flags = [(p, p.requires_grad, p.grad) for p in model.parameters()]
+    try:
+        model.eval().requires_grad_(False).zero_grad()
+        with torch.enable_grad():
+            yield getattr(model, "get_base_model", lambda: model)()
+    finally:
+        for module, training in modes:
+            module.training = training
+        for parameter, requires_grad, grad in flags:
+            parameter.requires_grad_(requires_grad).grad = grad
+
+
+class LanguageModel:
+    def __init__(self, model: Any, tokenizer: Any, temperature: float = 1.0) -> None:
+        anatomy.find_blocks(model)
+        self.model, self.tokenizer, self._temperature = model, tokenizer, temperature
+        self.positions: int | None = getattr(model.config, "max_position_embeddings", None)
+        # A head may be padded beyond the tokenizer. Its spare ids are no part of the distribution.
+        self._vocab = min(len(tokenizer), model.config.vocab_size)
+        self._decoder = Decoder(model)
+        twin = self._decoder.model
+        self._lower_blocks = list(anatomy.find_blocks(twin))[:-1]
+        self._head = twin.get_output_embeddings() if anatomy.has_plain_head(model) else None
+
+    def encode(self, texts: Sequence[str], **options: Any) -> list[list[int]]:
+        encoded = list(self.tokenizer(list(texts), verbose=False, **options).input_ids)
+        for text, ids in zip(texts, encoded, strict=True):
+            if (text.strip() and not ids) or max(ids, default=0) >= self.model.config.vocab_size:
+                raise ValueError(f"the tokenizer does not match the model, on {text[:60]!r}")
+        return encoded
+
+    def verify(self, length: int) -> None:
+        """Refuse a model that normfast would run wrongly on sequences of this length."""
+        anatomy.verify_decoding(self.model, self._decoder, self._vocab, length)
+
+    def logprobs(self, replay: Replay) -> Tensor:
+        """[T], under the current weights."""
+        return -self.loss(replay, torch.ones_like(replay.targets), "none")
+
+    def loss(self, replay: Replay, weights: Tensor, reduction: str) -> Tensor:
+        """Of [T] `weights` times the cross-entropies."""
+        head, vocab = self._head, self._vocab
+        skipped: dict[nn.Module, Any] = {} if head is None else {head: lambda states: states}
+        if (hidden := replay.hidden) is not None:
+            skipped |= dict.fromkeys(self._lower_blocks, lambda *_, **__: hidden)
+        with replaced(skipped):
+            out = self._decoder(replay.tokens, replay.layout, replay.sources)
+        options: dict[str, Any] = {"reduction": reduction, "temperature": self._temperature}
+        if head is None:  # not in place: a cap on the logits needs them for its own gradient
+            return scaled_cross_entropy(out[:, :vocab], replay.targets, weights, **options)
+        bias = None if head.bias is None else head.bias[:vocab]
+        return linear_scaled_cross_entropy(
+            out, head.weight[:vocab], replay.targets, weights, bias=bias, **options
+        )
