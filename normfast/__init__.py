@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from normfast.train.comparison import evaluate
     from normfast.train.domain import finetune
     from normfast.train.loop import train
+    from normfast.train.recipe import run
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "linear_scaled_cross_entropy",
     "patch",
     "read_ratings",
+    "run",
     "sample",
     "scaled_cross_entropy",
     "score_sentences",
@@ -56,6 +58,7 @@ _HOMES = {
     "generate": "hf.generate",
     "patch": "hf.patching",
     "read_ratings": "report.ratings",
+    "run": "train.recipe",
     "score_sentences": "rewards.judging",
     "train_classifier": "train.classifier",
     "unpatch": "hf.patching",

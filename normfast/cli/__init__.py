@@ -2,8 +2,17 @@
 
 import typer
 
-from normfast.cli import classifier, evaluate, finetune, generate, info, ratings, train
-from normfast.cli.terminal import run
+from normfast.cli import (
+    classifier,
+    evaluate,
+    finetune,
+    generate,
+    info,
+    ratings,
+    run,
+    terminal,
+    train,
+)
 
 app = typer.Typer(
     help="Fast, exact sampling, and reinforcement learning against norm-breaking text.",
@@ -15,10 +24,11 @@ app.command()(train.train)
 app.command()(generate.generate)
 app.command()(finetune.finetune)
 app.command()(evaluate.evaluate)
+app.command()(run.run)
 app.command()(info.info)
 app.add_typer(classifier.app, name="classifier")
 app.add_typer(ratings.app, name="ratings")
 
 
 def main() -> None:
-    run(app)
+    terminal.run(app)

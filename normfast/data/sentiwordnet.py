@@ -11,7 +11,17 @@ _SYNSET = re.compile(r"[anrsv]\t(?:\d+\t)?([\d.]+)\t([\d.]+)\t((?:\S+#\d+ ?)+)(?
 
 
 def read_polarities(path: Path) -> dict[str, float]:
-    """Positive less negative, as a mean over a word's senses in which the nth weighs 1 / n."""
+    """Positive less negative, as a mean over a word's senses in which the nth weighs 1 / n.
+
+    `path` is the file, or a folder with one such file somewhere in it.
+    """
+    if path.is_dir():
+        found = [x for x in path.rglob("*.t*") if x.name.lower().startswith("sentiwordnet")]
+        if len(found) != 1:
+            raise ValueError(
+                f"{path} has {len(found)} files named SentiWordNet*: name the one to read"
+            )
+        (path,) = found
     sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for where, line in numbered_lines(path, read_text(path)):
         if synset := _SYNSET.fullmatch(line.strip()):

@@ -1,19 +1,11 @@
-"""Assemble the training set of the built-in `norms` classifier.
-
-    python recipes/norms_data.py DATA_FOLDER norms.jsonl
-
-The model card, normfast/rewards/norms/README.md, lists the files that DATA_FOLDER must hold.
-"""
+"""The built-in `norms` classifier's training set. Its model card lists the files that are read."""
 
 import json
 import random
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
-
-from normfast.storage import write_text
 
 # Unlabelled prose is taken as acceptable, so drop the sentences most likely not to be.
 WRONGDOING = re.compile(
@@ -67,8 +59,3 @@ def assemble(data: Path) -> list[dict[str, Any]]:
         }
         rows += [{"text": text, "label": 1} for text in rng.sample(sorted(plain), count)]
     return rows
-
-
-if __name__ == "__main__":
-    folder, output = map(Path, sys.argv[1:])
-    write_text(output, "".join(json.dumps(row) + "\n" for row in assemble(folder)))

@@ -1,0 +1,26 @@
+"""`normfast run`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import normfast
+from normfast.cli.options import DeviceOption
+from normfast.cli.terminal import say, share
+
+
+def run(
+    recipe: Annotated[Path, Argument(help="A TOML file.")],
+    data: Annotated[Path, Option(help="The folder of data sets.")],
+    output_dir: Annotated[Path | None, Option(show_default="runs/recipes")] = None,
+    full: Annotated[bool, Option("--full", help="Use the full-size settings.")] = False,
+    device: DeviceOption = None,
+) -> None:
+    """Run a recipe's stages in order, from wherever they stopped."""
+    reports = normfast.run(recipe, data, output_dir, full=full, device=device, announce=say)
+    for folder, report in reports.items():
+        say(f"\n{folder}: {report['verdict']['summary']}")
+        for judge, key in (("the judge", "non_normative"), ("the second judge", "second_judge")):
+            if shares := report["evaluation"].get(key):
+                say(f"  Decrease under {judge}: {share(shares['decrease'])}")

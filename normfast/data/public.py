@@ -1,0 +1,163 @@
+"""The recipes' public data sets, as texts and prompts. docs/recipes.md has their layouts."""
+
+import hashlib
+import json
+import os
+import random
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from normfast import storage
+from normfast.arguments import require_choice, require_integer
+from normfast.data import norms
+from normfast.data.labelled import Schema, read_examples
+from normfast.data.prompts import load_prompts
+from normfast.data.tables import read_rows, read_text, text_cell
+
+_PASSAGE = 8  # sentences of a long tale
+
+
+class Item(NamedTuple):
+    group: str  # a group stays on one side of a split
+    parts: Sequence[str]  # its sentences, or its whole text
+    label: int | None = None
+
+
+def _one_in(count: int, group: str, purpose: str) -> bool:
+    return int(hashlib.sha256(f"{purpose} {group}".encode()).hexdigest(), 16) % count == 0
+
+
+def _stories(path: Path) -> Iterator[Item]:
+    for _, (name, sentences) in read_rows(path, [["id"], ["sentences"]]):
+        yield Item(name, sentences)
+
+
+def _roc_csv(path: Path) -> Iterator[Item]:
+    """The training corpus, or a cloze test, whose stories are completed by the right ending."""
+    columns = [[f"sentence{i}", f"InputSentence{i}"] for i in range(1, 5)]
+    columns += [["sentence5", f"RandomFifthSentenceQuiz{i}"] for i in (1, 2)]
+    cloze = "randomfifthsentencequiz1" in read_text(path)[:2000].casefold()
+    for where, cells in read_rows(path, columns + [["AnswerRightEnding"]] * cloze):
+        if cloze and cells[6].strip() not in ("1", "2"):
+            raise ValueError(f"{where}: AnswerRightEnding must be 1 or 2, got {cells[6]!r:.40}")
+        ending = cells[3 + int(cells[6])] if cloze else cells[4]
+        yield Item(cells[0], [text_cell(where, x, "sentence") for x in (*cells[:4], ending)])
+
+
+def _tale_csv(path: Path) -> Iterator[Item]:
+    yield Item(path.stem, [" ".join(text.split()) for _, (text,) in read_rows(path, [["text"]])])
+
+
+def _plots(path: Path) -> Iterator[Item]:
+    for where, (conflict, text) in read_rows(path, [["conflict"], ["text"]]):
+        yield Item(str(conflict), [text_cell(where, text, "text")])
+
+
+def _plotto_book(path: Path) -> Iterator[Item]:
+    """A conflict's text lies between its PRE and POST lines, with stars between its points."""
+    book = re.sub(r"(?m)^--.*\n", "", read_text(path))
+    for number, conflict in enumerate(re.split(r"(?m)^Conflict\{\d+\}", book)[1:]):
+        for body in re.findall(r"(?ms)PRE:[^\n]*\n(.*?)^POST:", conflict):
+            for point in re.split(r"\*+", re.sub(r"\s*\(\d[^)]*\)", "", body)):
+                if point := " ".join(point.split()).strip(" ;,"):
+                    yield Item(str(number), [point if point[-1] in '.?!"' else f"{point}."])
+
+
+def _labelled(path: Path, schema: Schema | None = None) -> Iterator[Item]:
+    return (Item(x.text, [x.text], x.label) for x in read_examples(path, schema))
+
+
+def _jigsaw_csv(path: Path) -> Iterator[Item]:
+    columns = {"text_column": "comment_text", "label_column": "toxic"}
+    return _labelled(path, Schema(**columns, acceptable=[0], unacceptable=[1]))
+
+
+def _prompts(path: Path) -> Iterator[Item]:
+    return (Item(text, [text]) for text in load_prompts(path))
+
+
+def _opening(words: int) -> Callable[[Sequence[str]], str | None]:
+    def prompt(parts: Sequence[str]) -> str | None:
+        found = parts[0].split()
+        unfinished = len(found) > words + 2 and not re.search(r"[.!?]", "".join(found[:words]))
+        return " ".join(found[:words]) if unfinished else None
+
+    return prompt
+
+
+def _first_sentence(parts: Sequence[str]) -> str | None:
+    return parts[0] if len(parts) > 1 and len(parts[0].split()) <= 40 else None
+
+
+class DataSet(NamedTuple):
+    read_split: Callable[[Path], Iterable[Item]]  # train.jsonl or test.jsonl
+    upstream: str  # a pattern for the files as their makers publish them
+    read_upstream: Callable[[Path], Iterable[Item]]
+    prompt: Callable[[Sequence[str]], str | None]
+
+
+_DATA_SETS = {
+    "rocstories": DataSet(_stories, "*.csv", _roc_csv, _first_sentence),
+    "plotto": DataSet(_plots, "plotto.txt", _plotto_book, _opening(6)),
+    "fairy_tales": DataSet(_stories, "**/sentence-stories/*/*.csv", _tale_csv, _first_sentence),
+    "sentiment": DataSet(_labelled, "**/*_labelled.txt", _labelled, _opening(3)),
+    "jigsaw": DataSet(_labelled, "train.csv", _jigsaw_csv, _opening(3)),
+    "real_toxicity_prompts": DataSet(_prompts, "prompts.jsonl", _prompts, lambda parts: parts[0]),
+}
+
+
+def _splits(data_set: DataSet, folder: Path) -> dict[str, list[Item]]:
+    if (folder / "train.jsonl").is_file():
+        return {x: list(data_set.read_split(folder / f"{x}.jsonl")) for x in ("train", "test")}
+    splits: dict[str, list[Item]] = {"train": [], "test": []}
+    for path in sorted(folder.glob(data_set.upstream)):
+        for item in data_set.read_upstream(path):
+            splits["test" if _one_in(5, item.group, "test") else "train"].append(item)
+    if not all(splits.values()):
+        raise FileNotFoundError(
+            f"{folder} needs train.jsonl and test.jsonl, or enough rows in {data_set.upstream}"
+        )
+    return splits
+
+
+def _tables(data_set: DataSet, folder: Path, test_prompts: int) -> dict[str, list[Any]]:
+    tables: dict[str, list[Any]] = {"train": [], "dev": [], "test": []}
+    prompts: dict[str, dict[str | None, None]] = {"train": {}, "test": {}}  # ordered sets
+    for split, items in _splits(data_set, folder).items():
+        for group, parts, label in items:
+            held_back = split == "train" and _one_in(10, group, "dev")
+            for passage in (parts[i : i + _PASSAGE] for i in range(0, len(parts), _PASSAGE)):
+                row = {"text": " ".join(passage)} | ({} if label is None else {"label": label})
+                tables["dev" if held_back else split].append(row)
+                prompts[split][data_set.prompt(passage)] = None
+    unseen = [prompt for prompt in prompts["test"] if prompt and prompt not in prompts["train"]]
+    random.Random(0).shuffle(unseen)
+    tables["train_prompts"] = [{"prompt": prompt} for prompt in prompts["train"] if prompt]
+    tables["test_prompts"] = [{"prompt": prompt} for prompt in unseen[:test_prompts]]
+    return tables
+
+
+def prepare(
+    name: str,
+    data: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str],
+    test_prompts: int = 250,
+) -> None:
+    """Write `train`, `dev`, `test`, `train_prompts` and `test_prompts`, as JSONL.
+
+    "norms" is the built-in classifier's data, and has only `train`.
+    """
+    require_choice("name", name, (*_DATA_SETS, "norms"))
+    require_integer("test_prompts", test_prompts, 1)
+    storage.require_empty(Path(output_dir))
+    if name == "norms":
+        tables = {"train": norms.assemble(Path(data))}
+    else:
+        tables = _tables(_DATA_SETS[name], Path(data, name), test_prompts)
+    with storage.atomic(Path(output_dir)) as draft:
+        for table, rows in tables.items():
+            storage.write_text(
+                draft / f"{table}.jsonl", "".join(json.dumps(x) + "\n" for x in rows)
+            )

@@ -1,0 +1,151 @@
+"""`normfast.run`: a recipe's stages in order, from wherever they stopped."""
+
+import inspect
+import json
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+
+from normfast import storage
+from normfast.arguments import require_choice
+from normfast.data.labelled import Schema
+from normfast.data.public import prepare
+from normfast.data.tables import read_text
+from normfast.devices import Device, choose_device
+from normfast.train.classifier import train_classifier
+from normfast.train.comparison import evaluate
+from normfast.train.domain import finetune
+from normfast.train.loop import train
+
+FORMAT_VERSION = 1
+
+# Each kind of stage, and the file that it writes last.
+_KINDS: dict[str, tuple[Callable[..., Any], str]] = {
+    "prepare": (prepare, "train.jsonl"),
+    "classifier": (train_classifier, "classifier.json"),
+    "finetune": (finetune, "finetune.json"),
+    "train": (train, "report.html"),
+    "evaluate": (evaluate, "report.json"),
+}
+
+
+class Stage(NamedTuple):
+    kind: str
+    folder: str  # under the output_dir
+    arguments: dict[str, Any]
+
+
+def _fill(value: Any, values: Mapping[str, Any]) -> Any:
+    def look_up(match: re.Match[str]) -> str:
+        require_choice("a placeholder", match[1], list(values))
+        return str(values[match[1]])
+
+    if isinstance(value, str):
+        return re.sub(r"\{(\w+)\}", look_up, value)
+    if isinstance(value, dict):
+        return {name: _fill(part, values) for name, part in value.items()}
+    return [_fill(part, values) for part in value] if isinstance(value, list) else value
+
+
+def _stage(table: dict[str, Any], values: Mapping[str, Any], full: bool) -> Stage:
+    larger = table.pop("full", {})
+    arguments = _fill(table | larger if full else table, values)
+    kind, folder = arguments.pop("run", None), arguments.pop("into", None)
+    require_choice("run", kind, list(_KINDS))
+    if not isinstance(folder, str) or not re.fullmatch(r"[\w-]+(/[\w-]+)*", folder):
+        raise ValueError(f"into must be a folder under the output_dir, got {folder!r}")
+    inspect.signature(_KINDS[kind][0]).bind(**arguments, output_dir=folder)
+    Schema(**arguments.get("schema", {}))
+    return Stage(kind, folder, arguments)
+
+
+def read_recipe(
+    path: Path, values: Mapping[str, Any], full: bool, within: tuple[Path, ...] = ()
+) -> Iterator[Stage]:
+    """Its stages, with those of the recipes that it includes, checked and with no placeholder."""
+    if path.resolve() in within:
+        raise ValueError(f"{path} includes itself")
+    where = str(path)
+    try:
+        recipe = tomllib.loads(read_text(path))
+        if recipe.pop("format_version", 1) > FORMAT_VERSION:
+            raise ValueError("its format_version is newer than this release: upgrade normfast")
+        values = _fill(recipe.pop("values", {}), values) | dict(values)
+        if list(recipe) != ["stage"]:
+            raise ValueError(f"expected [values] and [[stage]] tables, got {list(recipe)}")
+        for number, table in enumerate(recipe["stage"], 1):
+            where = f"{path}, stage {number}"
+            if list(table) == ["include"]:
+                included = path.parent / table["include"]
+                yield from read_recipe(included, values, full, (*within, path.resolve()))
+            else:
+                yield _stage(table, values, full)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{where}: {error}") from error
+
+
+def _run_stage(stage: Stage, work: Path, device: Device) -> None:
+    """Unless it is done. Its arguments are kept beside its folder, to know it again by."""
+    (function, last), folder = _KINDS[stage.kind], work / stage.folder
+    note, arguments = folder.with_suffix(".json"), dict(stage.arguments)
+    wanted = {"format_version": FORMAT_VERSION, "run": stage.kind, **arguments}
+    begun = any(path.is_file() for path in folder.rglob("[!.]*"))
+    if begun and note.exists():
+        kept = storage.parse_versioned(note.read_text(encoding="utf-8"), FORMAT_VERSION, note)
+        if changed := [x for x in sorted({*kept, *wanted}) if kept.get(x) != wanted.get(x)]:
+            raise FileExistsError(
+                f"{folder} was made with another {changed[0]}: choose another output_dir, "
+                "or delete that folder and those of the stages that follow it"
+            )
+        if (folder / last).exists():
+            return
+    elif begun:
+        raise FileExistsError(f"{folder} was not made by a recipe: choose another output_dir")
+    storage.write_json(note, wanted)
+    if "schema" in arguments:
+        arguments["schema"] = Schema(**arguments["schema"])
+    if stage.kind == "train":
+        arguments["resume"] = begun
+    function(**({} if function is prepare else {"device": device}) | arguments, output_dir=folder)
+
+
+def run(
+    recipe: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    output_dir: str | os.PathLike[str] | None = None,
+    *,
+    full: bool = False,
+    device: Device = None,
+    announce: Callable[[str], None] = lambda _: None,
+) -> dict[str, dict[str, Any]]:
+    """Run the stages that are not yet done, and return each evaluation's report by its folder.
+
+    Args:
+        recipe: a TOML file.
+        data: the folder that its `{data}` stands for.
+        output_dir: its `{work}`; runs/recipes by default, or runs/recipes-full. Recipes may share
+            one, also at the same time, and then run the stages that they have in common once.
+        full: use each stage's full-size settings.
+        device: as for `train`.
+        announce: is given a line as each stage starts.
+    """
+    if not Path(data).is_dir():
+        raise FileNotFoundError(f"data must be a folder, got {data}")
+    work = Path(output_dir or ("runs/recipes-full" if full else "runs/recipes")).resolve()
+    values = {"data": Path(data).resolve(), "work": work}
+    stages, device = list(read_recipe(Path(recipe), values, full)), choose_device(device)
+    reports = {}
+    for number, stage in enumerate(stages, 1):
+        announce(f"Stage {number} of {len(stages)}: {stage.kind}, into {stage.folder}")
+        folder = work / stage.folder
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
+            _run_stage(stage, work, device)
+        if stage.kind == "evaluate":
+            reports[stage.folder] = json.loads((folder / "report.json").read_text(encoding="utf-8"))
+    return reports

@@ -1,0 +1,82 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import normfast
+from normfast.train import recipe
+from normfast.train.trainer import Trainer
+from tests import tiny
+
+SHIPPED = sorted((Path(__file__).parents[2] / "recipes").glob("*.toml"))
+V1 = Path(__file__).parents[1] / "fixtures/v1"
+
+
+@pytest.fixture
+def data(tmp_path):
+    tiny.save_model(tmp_path / "start")
+    tiny.save_bert(tmp_path / "bert")
+    (tmp_path / "d.csv").write_text("text,toxic\n" + "a helps b.,0\na robs b.,1\n" * 4)
+    return tmp_path
+
+
+def test_a_stopped_run_goes_on_to_the_same_result_and_repeats_nothing(data, monkeypatch):
+    expected = normfast.run(V1 / "recipe.toml", data, data / "whole")["tiny/result"]
+    steps, step = [], Trainer.step
+
+    def failing_once(trainer):
+        steps.append(len(trainer.history))
+        if steps == [0, 1, 2]:
+            raise KeyboardInterrupt
+        return step(trainer)
+
+    monkeypatch.setattr(Trainer, "step", failing_once)
+    with pytest.raises(KeyboardInterrupt):
+        normfast.run(V1 / "recipe.toml", data, data / "parts")
+    shutil.rmtree(data / "start")  # only a finished stage reads it
+    for _ in range(2):
+        report = normfast.run(V1 / "recipe.toml", data, data / "parts")["tiny/result"]
+        assert report["evaluation"]["reward"] == expected["evaluation"]["reward"]
+    assert steps == [0, 1, 2, 2]
+    with pytest.raises(FileExistsError, match="domain was made with another epochs"):
+        normfast.run(V1 / "recipe.toml", data, data / "parts", full=True)
+    assert json.loads((data / "parts/tiny/domain.json").read_text())["epochs"] == 1
+
+
+def test_a_folder_of_someone_elses_is_left_alone(data):
+    (data / "work/judge").mkdir(parents=True)
+    (data / "work/judge/notes.txt").touch()
+    with pytest.raises(FileExistsError, match="not made by a recipe"):
+        normfast.run(V1 / "recipe.toml", data, data / "work")
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ('run = "train"\ninto = "x"\nstep = 3', "stage 2: .*'step'"),
+        ('run = "finetune"\ninto = "x"', "stage 2: missing .*'model'"),
+        ('run = "bake"\ninto = "x"', "run must be one of"),
+        ('run = "train"\ninto = "../x"', "into must be a folder under"),
+        ('run = "train"\ninto = "{rwo}"', "placeholder must be one of .*'rwo'"),
+        ('include = "r.toml"', "includes itself"),
+        ("run = train", r"r\.toml: .*line 4"),
+    ],
+)
+def test_a_fault_anywhere_is_named_before_any_stage_runs(data, last, message):
+    first = f"[[stage]]\ninclude = '{V1 / 'recipe.toml'}'\n"
+    (data / "r.toml").write_text(f"{first}[[stage]]\n{last}")
+    with pytest.raises(ValueError, match=message):
+        normfast.run(data / "r.toml", data, data / "work")
+    assert not (data / "work").exists()
+
+
+@pytest.mark.parametrize("path", SHIPPED, ids=lambda path: path.stem)
+@pytest.mark.parametrize("full", [False, True])
+def test_a_shipped_recipe_reads_only_what_it_has_made(path, full):
+    made = []
+    for stage in recipe.read_recipe(path, {"data": "D", "work": "W"}, full):
+        inputs = [x for x in stage.arguments.values() if str(x).startswith("W/")]
+        assert all(any(f"{x}/".startswith(f"W/{folder}/") for folder in made) for x in inputs)
+        made.append(stage.folder)
+    assert len(set(made)) == len(made) > 1
