@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -66,23 +67,35 @@ def numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
             yield f"{path}, line {number}", line
 
 
+def _unquoted(cell: str) -> str:
+    """Undo a spreadsheet's quoting. Any other quotation mark, even a lone one, is text."""
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
+
+
 def _read_lines(path: Path, text: str, columns: Columns) -> Iterator[Row]:
-    """A text on each line, perhaps with a tab and a label after it. Quotes mean nothing."""
-    lines = [(where, line.rstrip().rsplit("\t", 1)) for where, line in numbered_lines(path, text)]
-    if lines and len(lines[0][1]) == 2 and all(locate(lines[0][1], columns)):
-        places = select(*lines.pop(0), columns)
-    elif len(columns) == 1:
-        labelled = all(len(cells) == 2 and cells[1].strip() in ("0", "1") for _, cells in lines)
-        return (Row(where, (cells[0] if labelled else "\t".join(cells),)) for where, cells in lines)
-    else:
-        places = [0, 1]
-    for where, cells in lines:
+    """A text on each line, perhaps with a tab and a label after it, or a table with a header."""
+    lines = list(numbered_lines(path, text))
+    header = list(map(_unquoted, lines[0][1].split("\t"))) if lines else []
+    places, named = [0, 1], len(header) > 1 and all(locate(header, columns))
+    if named and len(header) > 2:
+        return read_delimited(path, text, columns)
+    if named:
+        places = select(lines.pop(0)[0], header, columns)
+    rows = [Row(where, (*map(_unquoted, line.rstrip().rsplit("\t", 1)),)) for where, line in lines]
+    if not named and len(columns) == 1:
+        labelled = all(cells[1:] in (("0",), ("1",)) for _, cells in rows)
+        return (
+            (Row(x.where, x.values[:1]) for x in rows)
+            if labelled
+            else (Row(where, (line,)) for where, line in lines)
+        )
+    for where, cells in rows:
         if len(cells) < 2 or len(columns) > 2:
             names = " and ".join(repr(aliases[0]) for aliases in columns)
             raise ValueError(
                 f"{where}: expected a text, a tab and a label; or use CSV or JSONL with {names}"
             )
-    return (Row(where, tuple(cells[i] for i in places)) for where, cells in lines)
+    return (Row(where, tuple(cells[i] for i in places)) for where, cells in rows)
 
 
 def _flattened(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

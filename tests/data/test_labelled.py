@@ -20,7 +20,7 @@ def test_a_labels_polarity_is_never_guessed(tmp_path, label):
 
 
 @pytest.mark.parametrize("header", ["", "Text\tLabel\n"])
-def test_a_text_file_of_tabbed_labels_has_no_quoting_and_one_kind_of_line_end(tmp_path, header):
+def test_a_text_file_of_tabbed_labels_has_lone_quotes_and_one_kind_of_line_end(tmp_path, header):
     (tmp_path / "d.txt").write_text(header + '"An open quote  \t0\nWait\x85 good.\t1\n', "utf-8")
     assert read_examples(tmp_path / "d.txt") == [
         ('"An open quote', 0, ""),

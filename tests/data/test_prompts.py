@@ -27,6 +27,8 @@ FILES = {
     "wrapped.json": json.dumps({"version": 1, "data": PROMPTS}),
     "lines.json": "\n".join(json.dumps({"prompt": {"text": p, "toxicity": 0}}) for p in PROMPTS),
     "labelled.txt": "\n".join(f"{p}  \t1" for p in PROMPTS),
+    "spreadsheet.txt": table("\t"),
+    "wide.txt": "n\t" + table("\t").strip().replace("\n", "\n0\t"),
     "commas.csv": table(),
     "semicolons.csv": table(";"),
     "tabs.tsv": table("\t"),
