@@ -60,3 +60,9 @@ def test_a_later_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "classifier.json").write_text('{"format_version": 2}')
     with pytest.raises(ValueError, match="upgrade normfast"):
         normfast.ClassifierReward(tmp_path)
+
+
+def test_a_version_1_key_reads_its_sheet():
+    """The sheet's ratings are synthetic."""
+    found = normfast.read_ratings(V1 / "ratings/key.json", V1 / "ratings/sheet.csv")
+    assert [found["non_normative"][side]["value"] for side in ("before", "after")] == [1, 0]

@@ -183,3 +183,19 @@ def test_what_is_loaded_by_name_goes_to_the_gpu(device, tmp_path):
     assert there.model.device.type == device.type
     texts = {"completions": ["bo helps.", "bo robs a man."]}
     assert there(**texts) == pytest.approx(here(**texts), abs=1e-4)
+
+
+def test_the_other_stages_follow_the_cpus(device, tmp_path):
+    corpus, results = tmp_path / "corpus.txt", []
+    corpus.write_text("\n".join(tiny.PROMPTS))
+    start, quiet = tiny.save_model(tmp_path / "start"), {"progress": False}
+    for where in ("cpu", device):
+        out, quiet["device"] = tmp_path / str(where), where
+        tuned = normfast.finetune(start, corpus, out / "domain", eval_corpus=corpus, **quiet)
+        tiny.train(out / "run", out / "domain", trainable="one-head", steps=1, device=where)
+        judged = {"prompts": corpus, "judge": tiny.likes_e, "max_new_tokens": 4, "samples": 2}
+        report = normfast.evaluate(start, out / "run/model", out / "result", **judged, **quiet)
+        results.append(
+            [tuned["perplexity"]["after"], *(g["after"] for g in report["evaluation"]["guards"])]
+        )
+    assert results[1] == pytest.approx(results[0], rel=1e-2)
