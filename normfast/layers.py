@@ -27,6 +27,23 @@ def _gelu(module: nn.Module, x: Tensor) -> Tensor:
     return functional.gelu(x, approximate="tanh")  # one pass, where transformers makes eight
 
 
+def _near_positions(
+    module: Any, query: Tensor, key: Tensor, distances: Tensor, table: Tensor, scale: int
+) -> Tensor:
+    """DeBERTa's position scores, from only the rows of its table that so short a text can reach.
+
+    transformers projects all 512 in every layer, which costs more than a batch of sentences does.
+    """
+    near, span, length = copy.copy(module), module.pos_ebd_size, key.shape[-2]
+    if length <= span // 2:  # up to there, a distance is its own bucket
+        near.pos_ebd_size, table = length, table[span - length : span + length]
+    bias: Tensor = type(module).disentangled_attention_bias(
+        near, query, key, distances, table, scale
+    )
+    return bias
+
+
+_DEBERTA = "transformers.models.deberta_v2.modeling_deberta_v2.DisentangledSelfAttention"
 _FASTER: dict[type, Callable[..., Tensor]] = {
     nn.Linear: _linear,
     Conv1D: _conv1d,
@@ -63,6 +80,8 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
             state.setdefault("forward", partial(_FASTER[type(module)], module))
         double = object.__new__(type(module))
         vars(double).update(state)
+        if f"{type(module).__module__}.{type(module).__name__}" == _DEBERTA:
+            vars(double)["disentangled_attention_bias"] = partial(_near_positions, double)
         return double
 
     return clone(model)
