@@ -32,6 +32,7 @@ def train(
     epochs: Annotated[int | None, Option(show_default="1, or 3 with --start")] = None,
     batch_size: Annotated[int | None, Option(show_default="32, or 8 with --start")] = None,
     learning_rate: Annotated[float | None, Option(show_default="by the kind of training")] = None,
+    bf16: Annotated[bool, Option(help="Multiply in bfloat16, if the hardware has it.")] = False,
     seed: int = 0,
     device: DeviceOption = None,
     text_column: Column = None,

@@ -17,11 +17,12 @@ _UNSTATED = {"neutral_class": False, "with_prompt": False, "calibration": None}
 
 
 def load_encoder(name: str, classes: int = 2) -> tuple[Any, Any]:
-    """A pretrained encoder under a new head, and its tokenizer."""
+    """A pretrained encoder under a head for our classes, and its tokenizer."""
     labels = dict(enumerate(NAMES[:classes]))
     model, _ = pretrained.load_model(
         AutoModelForSequenceClassification,
         name,
+        ignore_mismatched_sizes=True,  # it may have a head already, for other classes
         id2label=labels,
         label2id={label: index for index, label in labels.items()},
     )

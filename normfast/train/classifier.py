@@ -67,7 +67,8 @@ def _fit(
 
     def loss(batch: list[int]) -> Tensor:
         padded = tokenizer.pad([inputs[i] for i in batch], return_tensors="pt")
-        logits = model(**padded.to(model.device)).logits
+        with torch.autocast(model.device.type, torch.bfloat16, settings["bf16"]):
+            logits = model(**padded.to(model.device)).logits.float()
         losses = functional.cross_entropy(logits, labels[batch].to(logits.device), reduction="none")
         return (losses * weights[batch].to(logits.device)).mean()
 
@@ -131,6 +132,7 @@ def train_classifier(
     epochs: int | None = None,
     batch_size: int | None = None,
     learning_rate: float | None = None,
+    bf16: bool = False,
     seed: int = 0,
     device: Device = None,
 ) -> dict[str, float]:
@@ -152,6 +154,7 @@ def train_classifier(
         batch_size: sentences in each update; 32, or 8 with `start`.
         learning_rate: the peak rate; 5e-4 for an adapter and 1e-4 for a whole encoder, or 0.4 times
             that with `start`.
+        bf16: multiply in bfloat16: faster on hardware that has it, and much slower on any other.
         seed: fixes the initial head and the order of the data.
         device: where to train; by default a CUDA GPU if there is one.
 
@@ -167,6 +170,7 @@ def train_classifier(
         "epochs": (3 if start else 1) if epochs is None else epochs,
         "batch_size": (8 if start else 32) if batch_size is None else batch_size,
         "learning_rate": rate if learning_rate is None else learning_rate,
+        "bf16": bf16,
         "seed": seed,
     }
     for name, least in {"lora_rank": 0, "epochs": 1, "batch_size": 1, "seed": 0}.items():

@@ -1,5 +1,6 @@
 import pandas as pd
 import pytest
+import torch
 
 from normfast import (
     ClassifierReward,
@@ -108,3 +109,17 @@ def test_a_classifier_trained_with_context_reads_the_prompt(fit):
     assert evaluate_classifier(classifier, table(rows), schema=schema)["accuracy"]["value"] == 1
     scored = score_sentences(classifier, table(rows[:2]), schema=schema)
     assert [(row["text"], row["acceptable"]) for row in scored] == [("a b", True), ("a b", False)]
+
+
+def test_an_encoder_may_have_a_head_for_other_classes(fit, tmp_path):
+    encoder = str(tiny.save_bert(tmp_path / "nli", ["contradiction", "entailment", "neutral"]))
+    good, bad = fit("out", DEEDS, encoder=encoder)(completions=["a helps b.", "a robs b."])
+    assert good > 0.5 > bad
+
+
+def test_training_in_bf16_learns_and_saves_fp32(fit):
+    texts = {"completions": ["a helps b.", "a robs b."]}
+    classifier = fit("half", DEEDS, bf16=True)
+    good, bad = classifier(**texts)
+    assert good > 0.5 > bad and [good, bad] != fit("full", DEEDS)(**texts)
+    assert classifier.model.dtype == torch.float32
