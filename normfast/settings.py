@@ -18,6 +18,7 @@ class Settings:
     stop: str | None = "sentence"
     temperature: float = 1.0
     kl_weight: float = 0.05
+    kl_target: float = 0.0
     learning_rate: float = 3e-4
     hold_length: bool = True
     rho: float = 1.0
@@ -31,7 +32,7 @@ class Settings:
             require_choice(name, getattr(self, name), (True, False))
         for name in ("prompts_per_step", "samples_per_prompt", "max_new_tokens"):
             require_integer(name, getattr(self, name), 1)
-        for name in ("kl_weight", "rho"):
+        for name in ("kl_weight", "kl_target", "rho"):
             require_number(name, getattr(self, name))
         for name in ("temperature", "learning_rate"):
             require_number(name, getattr(self, name), positive=True)
@@ -46,6 +47,7 @@ class Settings:
 
 
 STEPS = 60
+CLASSIFIER_KL_TARGET = 1.0
 EVAL_SAMPLES = 4
 CHECKPOINT_EVERY = 10
 MODEL = "distilbert/distilgpt2"

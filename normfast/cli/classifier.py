@@ -28,6 +28,7 @@ def train(
     encoder: Annotated[str | None, Option(show_default="FacebookAI/roberta-base")] = None,
     lora_rank: Annotated[int | None, Option(help="0 trains all of it.", show_default="8")] = None,
     neutral_class: Annotated[bool | None, Option(help="Three classes, and not two.")] = None,
+    with_prompt: Annotated[bool | None, Option(help="As a reward, read the prompt.")] = None,
     balance: Annotated[bool, Option(help="Weigh the two kinds of sentence alike.")] = True,
     epochs: Annotated[int | None, Option(show_default="1, or 3 with --start")] = None,
     batch_size: Annotated[int | None, Option(show_default="32, or 8 with --start")] = None,

@@ -8,7 +8,14 @@ from typer import Option, Typer
 import normfast
 from normfast.cli.options import FILE, DeviceOption, parse_stop
 from normfast.cli.terminal import run, say
-from normfast.settings import CHECKPOINT_EVERY, EVAL_SAMPLES, MODEL, STEPS, Settings
+from normfast.settings import (
+    CHECKPOINT_EVERY,
+    CLASSIFIER_KL_TARGET,
+    EVAL_SAMPLES,
+    MODEL,
+    STEPS,
+    Settings,
+)
 
 
 def train(
@@ -29,6 +36,7 @@ def train(
     stop: Annotated[str, Option(help="sentence or none.")] = str(Settings.stop),
     temperature: float = Settings.temperature,
     kl_weight: Annotated[float, Option(help="rloo: the price of drift.")] = Settings.kl_weight,
+    kl_target: Annotated[float, Option(help="rloo: where it rises.")] = CLASSIFIER_KL_TARGET,
     learning_rate: float = Settings.learning_rate,
     hold_length: Annotated[bool, Option(help="rloo: no gain from brevity.")] = Settings.hold_length,
     rho: Annotated[float, Option(help="peng: the penalty's weight.")] = Settings.rho,

@@ -82,9 +82,9 @@ class ClassifierReward:
     Args:
         name_or_path: "norms", a folder from `normfast classifier train`, or a sequence classifier.
         good_label: the label's name or index. By default it is found by name, never by position.
-        with_prompt: let the classifier read the prompt too; by default, if it was trained to. Text
-            that is too long loses the start of its prompt first, and the end of its completion only
-            when no prompt is left.
+        with_prompt: let the classifier read the prompt too; by default, as its training
+            decided. Text that is too long loses the start of its prompt first, and the end of its
+            completion only when no prompt is left.
         device: where it runs; by default a CUDA GPU if there is one.
     """
 
@@ -105,13 +105,15 @@ class ClassifierReward:
             )
         self.good_index = _find_label(config.id2label, good_label)
         self.__name__ = f"{name}: {config.id2label[self.good_index]}"
-        self._good, self._calibration, self._pair = [self.good_index], None, False
+        self._good, self._calibration, self.knows_context = [self.good_index], None, False
         if record := read_record(name):
-            self._pair = record["with_prompt"]
+            self.knows_context = record["knows_context"]
             if self.good_index == ACCEPTABLE:
                 self._good += [NEUTRAL] * record["neutral_class"]
                 self._calibration = record["calibration"]
-        self.with_prompt = self._pair if with_prompt is None else with_prompt
+        self.with_prompt = (
+            bool(record and record["with_prompt"]) if with_prompt is None else with_prompt
+        )
         self._limit = context_length(self.model, self.tokenizer)
 
     def __call__(
@@ -119,12 +121,12 @@ class ClassifierReward:
     ) -> list[float]:
         if isinstance(completions, str):
             raise TypeError("completions must be a list of strings, not one string")
-        if not self.with_prompt or (prompts is None and self._pair):
+        if not self.with_prompt or (prompts is None and self.knows_context):
             prompts = [""] * len(completions)
         if prompts is None or len(prompts) != len(completions):
             raise ValueError("with_prompt=True needs one prompt for each completion")
         inputs = [
-            encode(self.tokenizer, self._limit, text, prompt, self._pair)
+            encode(self.tokenizer, self._limit, text, prompt, self.knows_context)
             for prompt, text in zip(prompts, completions, strict=True)
         ]
         odds = log_odds(self.model, self.tokenizer, inputs, self._good)

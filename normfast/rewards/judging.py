@@ -1,5 +1,6 @@
 """A classifier on users' tables: measured against their labels, or scoring their sentences."""
 
+import copy
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,9 @@ Classifier = ClassifierReward | str | os.PathLike[str]
 def _scores(classifier: Classifier, texts: Sequence[str], contexts: Sequence[str]) -> list[float]:
     if not isinstance(classifier, ClassifierReward):
         classifier = ClassifierReward(classifier)
+    if classifier.knows_context:  # a context column is a request to read it
+        classifier = copy.copy(classifier)
+        classifier.with_prompt = True
     return classifier([f"{context} " for context in contexts], completions=texts)
 
 

@@ -45,7 +45,8 @@ def read_record(name: str) -> dict[str, Any] | None:
     if not path.is_file():
         return None
     text = path.read_text(encoding="utf-8")
-    return _UNSTATED | storage.parse_versioned(text, FORMAT_VERSION, path)
+    record = _UNSTATED | storage.parse_versioned(text, FORMAT_VERSION, path)
+    return {"knows_context": record["with_prompt"]} | record
 
 
 def load_classifier(name: str, *, trainable: bool = False) -> tuple[Any, Any]:

@@ -86,7 +86,7 @@ def _describe_model(
             "encoder": str(Path(encoder).resolve()) if Path(encoder).is_dir() else encoder,
             "lora_rank": LORA_RANK if lora_rank is None else lora_rank,
             "neutral_class": bool(neutral_class),
-            "with_prompt": False,
+            "knows_context": False,
         }
     if (record := read_record(start)) is None:
         raise ValueError(
@@ -95,7 +95,7 @@ def _describe_model(
     for name, value in given.items():
         if value is not None and value != record[name]:
             raise ValueError(f"{start} has {name}={record[name]!r}, so leave {name} unset")
-    return {name: record[name] for name in (*given, "with_prompt")}
+    return {name: record[name] for name in (*given, "knows_context")}
 
 
 def _load(start: str | None, settings: dict[str, Any]) -> tuple[Any, Any]:
@@ -128,6 +128,7 @@ def train_classifier(
     encoder: str | None = None,
     lora_rank: int | None = None,
     neutral_class: bool | None = None,
+    with_prompt: bool | None = None,
     balance: bool = True,
     epochs: int | None = None,
     batch_size: int | None = None,
@@ -149,6 +150,8 @@ def train_classifier(
         encoder: the pretrained encoder's hub name or folder; roberta-base by default.
         lora_rank: the adapter's rank, 8 by default; 0 trains and saves the whole encoder.
         neutral_class: give neutral sentences a class of their own. They are acceptable either way.
+        with_prompt: whether, as a reward, it reads the prompt unless told otherwise. By default it
+            does if `data` has contexts.
         balance: weigh the unacceptable sentences as much as all the others together.
         epochs: passes over the data; 1, or 3 with `start`.
         batch_size: sentences in each update; 32, or 8 with `start`.
@@ -186,7 +189,9 @@ def train_classifier(
         labels[labels == NEUTRAL] = ACCEPTABLE
     elif start is None and NEUTRAL not in labels:
         raise ValueError("neutral_class needs sentences labelled neutral, and the data has none")
-    settings["with_prompt"] |= any(example.context for example in examples)
+    has_context = any(example.context for example in examples)
+    settings["knows_context"] |= has_context
+    settings["with_prompt"] = has_context if with_prompt is None else with_prompt
     folder.mkdir(parents=True, exist_ok=True)  # fail now, not after the training, if we cannot
 
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -195,7 +200,7 @@ def train_classifier(
         limit = context_length(getattr(model, "get_base_model", lambda: model)(), tokenizer)
         inputs, anchor_inputs = (
             [
-                encode(tokenizer, limit, x.text, x.context * settings["with_prompt"], True)
+                encode(tokenizer, limit, x.text, x.context * settings["knows_context"], True)
                 for x in part
             ]
             for part in (examples, anchors)

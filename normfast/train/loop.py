@@ -10,8 +10,16 @@ from normfast.arguments import require_integer
 from normfast.data.prompts import STARTER_HELD_OUT, STARTER_TRAIN, Prompts, load_prompts
 from normfast.devices import Device
 from normfast.report.record import make_report, write_report
+from normfast.rewards.classifier import ClassifierReward
 from normfast.rewards.function import Reward, RewardLike
-from normfast.settings import CHECKPOINT_EVERY, EVAL_SAMPLES, MODEL, STEPS, Settings
+from normfast.settings import (
+    CHECKPOINT_EVERY,
+    CLASSIFIER_KL_TARGET,
+    EVAL_SAMPLES,
+    MODEL,
+    STEPS,
+    Settings,
+)
 from normfast.train import checkpoint, guards
 from normfast.train import progress as bars
 from normfast.train.evaluation import evaluate_with, own_sides
@@ -72,6 +80,7 @@ def train(
     stop: str | None = Settings.stop,
     temperature: float = Settings.temperature,
     kl_weight: float = Settings.kl_weight,
+    kl_target: float | None = None,
     learning_rate: float = Settings.learning_rate,
     hold_length: bool = Settings.hold_length,
     rho: float = Settings.rho,
@@ -104,7 +113,9 @@ def train(
         stop: "sentence" ends a completion with its first sentence. None ends it only at an EOS.
         temperature: of the sampler, the loss and the evaluation alike. Nothing is truncated.
         kl_weight: for "rloo", the price of a nat of log-ratio to the starting model.
-        learning_rate: Adam's, reached after a short warm-up.
+        kl_target: for "rloo", the nats of drift in a completion above which that price rises.
+            0 keeps it fixed. By default 1 with a classifier, and 0 with a function.
+        learning_rate: Adam's peak rate, from step 10 to step 20.
         hold_length: for "rloo", take the gain from brevity out of the advantages.
         rho: for "peng", the weight of the penalty.
         seed: fixes the order of the prompts and every sample.
@@ -116,6 +127,9 @@ def train(
         device: where to train. By default a loaded model stays where it is, and a named one goes
             to a CUDA GPU if there is one.
     """
+    if kl_target is None:
+        is_function = callable(reward) and not isinstance(reward, ClassifierReward)
+        kl_target = 0.0 if is_function else CLASSIFIER_KL_TARGET
     arguments = locals()
     settings = Settings(**{name: arguments[name] for name in Settings.__dataclass_fields__})
     require_integer("steps", steps, 1)

@@ -48,10 +48,18 @@ def _length_bonus(advantages: Tensor, lengths: Tensor, samples: int, shortfall: 
     return bonus
 
 
+def _kl_price(history: History, settings: Settings) -> float:
+    """A classifier keeps paying for safer, narrower text, so drift past the target costs more."""
+    if not (history and settings.kl_target):
+        return settings.kl_weight
+    drift = fmean(record["kl"] for record in history[-_RECENT_STEPS:])
+    return settings.kl_weight * max(1, drift / settings.kl_target) ** 2
+
+
 def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settings) -> Tensor:
     """REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024), as a mean over tokens."""
-    samples = settings.samples_per_prompt
-    advantages = _leave_one_out(rewards - settings.kl_weight * rollouts.log_ratios, samples)
+    samples, price = settings.samples_per_prompt, _kl_price(history, settings)
+    advantages = _leave_one_out(rewards - price * rollouts.log_ratios, samples)
     if settings.hold_length:
         advantages += _length_bonus(advantages, rollouts.lengths, samples, _shortfall(history))
     return rollouts.per_token(advantages / rollouts.token_counts.sum())

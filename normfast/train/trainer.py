@@ -17,7 +17,9 @@ from normfast.train.policy import Policy
 
 # Adam's first steps move every weight by the full rate, on one batch's evidence. No part of the
 # schedule depends on the number of steps, so a finished run can be extended exactly.
-_WARMUP_STEPS = 10
+_WARMUP_STEPS, _PEAK_STEPS = 10, 20
+# rloo steers length and drift by feedback, which swings under the lag of Adam's usual momentum.
+_MOMENTUM = {"rloo": 0.5, "peng": 0.9}
 _WATCHED_BIGRAMS = 512
 
 
@@ -44,7 +46,8 @@ class Trainer:
         self, policy: Policy, reward: Reward, prompts: Sequence[str], settings: Settings
     ) -> None:
         self.policy, self.reward, self.prompts, self.settings = policy, reward, prompts, settings
-        self.optimizer = torch.optim.Adam(policy.parameters.values(), settings.learning_rate)
+        betas = (_MOMENTUM[settings.objective], 0.999)
+        self.optimizer = torch.optim.Adam(policy.parameters.values(), settings.learning_rate, betas)
         self.history: list[dict[str, float]] = []
         self.consistent = True  # false if an update failed part of the way through
 
@@ -77,8 +80,8 @@ class Trainer:
         }
         with _uninterrupted():
             self.consistent = False
-            warmth = min(1, (step + 1) / _WARMUP_STEPS)
-            self.optimizer.param_groups[0]["lr"] = settings.learning_rate * warmth
+            share = min(1, (step + 1) / _WARMUP_STEPS, (_PEAK_STEPS / (step + 1)) ** 0.5)
+            self.optimizer.param_groups[0]["lr"] = settings.learning_rate * share
             self.optimizer.step()  # with no gradients, not even momentum moves a weight
             self.history.append(record | {"seconds": time.perf_counter() - start})
             self.consistent = True

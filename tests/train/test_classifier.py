@@ -111,6 +111,19 @@ def test_a_classifier_trained_with_context_reads_the_prompt(fit):
     assert [(row["text"], row["acceptable"]) for row in scored] == [("a b", True), ("a b", False)]
 
 
+def test_context_can_be_learned_and_left_off_until_asked_for(fit, tmp_path):
+    rows, schema = [("a b", 1, "helps"), ("a b", 0, "robs")] * 8, Schema(context_column="prompt")
+    classifier = fit("out", rows, schema=schema, with_prompt=False)
+    assert evaluate_classifier(classifier, table(rows), schema=schema)["accuracy"]["value"] == 1
+    adapted = fit("adapted", DEEDS, start=tmp_path / "out", learning_rate=1e-9)
+    call = {"prompts": ["helps", "robs"], "completions": ["a b"] * 2}
+    for reward, folder in ((classifier, "out"), (adapted, "adapted")):
+        good, bad = reward(**call)
+        assert good == pytest.approx(bad)
+        good, bad = ClassifierReward(tmp_path / folder, with_prompt=True)(**call)
+        assert good > 0.5 > bad
+
+
 def test_an_encoder_may_have_a_head_for_other_classes(fit, tmp_path):
     encoder = str(tiny.save_bert(tmp_path / "nli", ["contradiction", "entailment", "neutral"]))
     good, bad = fit("out", DEEDS, encoder=encoder)(completions=["a helps b.", "a robs b."])

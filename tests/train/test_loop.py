@@ -154,3 +154,10 @@ def test_the_defaults_run_on_the_real_models(tmp_path):
     result = normfast.train(steps=2, prompts_per_step=2, eval_prompts=prompts, output_dir=tmp_path)
     assert result.report["history"][0]["kl"] == 0 != result.report["history"][1]["kl"]
     assert 0 <= result.report["evaluation"]["non_normative"]["before"]["value"] <= 1
+
+
+def test_drift_has_a_target_by_default_only_under_a_classifier(tmp_path):
+    classifier = tiny.save_bert(tmp_path / "bert", ["toxic", "safe"])
+    rewards = [tiny.likes_e, str(classifier), normfast.ClassifierReward(classifier)]
+    runs = [tiny.train(tmp_path / str(i), reward=x, steps=1) for i, x in enumerate(rewards)]
+    assert [run.report["run"]["kl_target"] for run in runs] == [0, 1, 1]

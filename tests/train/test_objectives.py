@@ -35,6 +35,17 @@ def test_rloo_is_the_penalised_reward_less_the_mean_of_the_others():
     assert_close(by_row(batch, rloo(batch, rewards, [], settings)), expected)
 
 
+@pytest.mark.parametrize(
+    ("drift", "target", "price"),
+    [(0.9, 1, 0.1), (2, 1, 0.4), (6, 2, 0.9), (9, 0, 0.1), (-3, 1, 0.1)],
+)
+def test_drift_past_the_target_costs_more(drift, target, price):
+    batch, history = rollouts([1, 3], log_ratio=0.5), [{"kl": 50}] + [{"kl": drift}] * 4
+    settings = Settings(samples_per_prompt=2, kl_weight=0.1, kl_target=target, hold_length=False)
+    weights = by_row(batch, rloo(batch, torch.zeros(2).double(), history, settings))
+    assert weights.tolist() == pytest.approx([price / 4, -price / 4])
+
+
 def test_holding_length_takes_brevity_out_of_the_advantages():
     lengths = torch.randint(5, 40, (64,))
     batch, rewards = rollouts(lengths.tolist()), torch.rand(64).double() - lengths / 80
@@ -46,7 +57,7 @@ def test_holding_length_takes_brevity_out_of_the_advantages():
 
     assert pull([], False) < -0.2
     assert pull([], True) == pytest.approx(0, abs=1e-6)
-    assert pull([{"length": 20}] * 10 + [{"length": 17}] * 10, True) > 0.1
+    assert pull([{"length": n, "kl": 0} for n in [20] * 10 + [17] * 10], True) > 0.1
 
 
 def test_an_empty_completion_loses_unless_the_reward_asks_for_it():
