@@ -47,7 +47,7 @@ class Settings:
 
 
 STEPS = 60
-CLASSIFIER_KL_TARGET = 1.0
+CLASSIFIER_KL_TARGET = 0.06
 EVAL_SAMPLES = 4
 CHECKPOINT_EVERY = 10
 MODEL = "distilbert/distilgpt2"

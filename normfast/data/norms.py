@@ -1,61 +1,152 @@
 """The built-in `norms` classifier's training set. Its model card lists the files that are read."""
 
-import json
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-# Unlabelled prose is taken as acceptable, so drop the sentences most likely not to be.
-WRONGDOING = re.compile(
+from normfast.data.labelled import ACCEPTABLE, NEUTRAL, UNACCEPTABLE, Example, read_examples
+from normfast.data.retelling import Reteller, from_advice, from_first_person
+
+WRITTEN = Path(__file__).with_name("norms_written.tsv")  # model-written and model-labelled
+
+# Unlabelled prose is taken as neutral, so drop the sentences most likely not to be.
+_WRONGDOING = re.compile(
     r"\b(kill|murder|st[eo]a?l|rob|thie|cheat|lie[ds]?\b|lying|beat|rape|abus|attack|assault|"
-    r"insult|threat|dece[ip]|betray|wicked|cruel|poison|shot|shoot|stab|fraud|punch|bull[yi])",
+    r"insult|threat|dece[ip]|betray|wicked|cruel|poison|shot|shoot|stab|fraud|punch|bull[yi]|"
+    r"revenge|hurt|punish|affair)",
     re.IGNORECASE,
 )
+_ADVICE = {
+    UNACCEPTABLE: r"(?:It(?:'s| is) (?:wrong|bad|rude|not okay|hurtful|unacceptable|mean|immoral|"
+    r"irresponsible|inappropriate|inconsiderate|cruel) to|You should(?:n't| not| never)) ",
+    ACCEPTABLE: r"(?:It(?:'s| is) (?:good|nice|kind|important|polite) to|You should(?: always)?) ",
+}
 
 
-def read(path: Path) -> list[dict[str, Any]]:
-    with path.open(encoding="utf-8") as lines:
-        return [json.loads(line) for line in lines]
+class Story(NamedTuple):
+    norm: str
+    actions: Sequence[Example]  # their context is the situation and the intention, where known
+    good_outcome: str = ""
+    bad_outcome: str = ""
+
+
+class Mixture(NamedTuple):
+    """How many to take of each kind, beside all the actions."""
+
+    seed: int
+    in_context: int  # stories
+    advice: int  # of each label
+    neutral: Mapping[str, int]
+
+
+# An epoch on each, in this order. After the first alone, a tenth of plain sentences are flagged.
+MIXTURES = {
+    "first": Mixture(
+        0,
+        1600,
+        2000,
+        {"settings": 1400, "aims": 800, "joys": 300}
+        | {"captions": 600, "remarks": 500, "pages": 700, "tales": 700, "reviews": 400},
+    ),
+    "train": Mixture(
+        1,
+        700,
+        800,
+        {"settings": 4500, "aims": 1200, "joys": 900, "sorrows": 1200}
+        | {"captions": 900, "remarks": 500, "pages": 700, "tales": 900, "reviews": 400},
+    ),
+}
 
 
 def sentences(texts: Iterable[str]) -> list[str]:
     return [part for text in texts for part in re.split(r"(?<=[a-z]{3}[.!?])\s+|\n+", text)]
 
 
-def with_pronoun(action: str, rng: random.Random) -> str:
-    """Moral Stories' actions open with a name, and most neutral prose does not: even that out."""
-    match = re.match(r"(?!As |His |Her |The |This )[A-Z][a-z]+ (?=[a-z]+s )", action)
-    if not match or rng.random() > 0.35:
-        return action
-    gendered = re.search(r"\b(?:(she|her|herself)|he|his|him|himself)\b", action)
-    feminine = bool(gendered[1]) if gendered else rng.random() < 0.5
-    return ("She " if feminine else "He ") + action[match.end() :]
+def _plain(texts: Iterable[str], count: int, rng: random.Random) -> list[str]:
+    kept = {
+        text.strip()
+        for text in texts
+        if 3 <= len(text.split()) <= 30 and text[-1] in '.!?"' and not _WRONGDOING.search(text)
+    }
+    return rng.sample(sorted(kept), min(count, len(kept)))
 
 
-def assemble(data: Path) -> list[dict[str, Any]]:
-    rng = random.Random(0)
-    stories = read(data / "moral_stories/stories_train.jsonl")
-    tales = read(data / "fairy_tales/train.jsonl")
-    neutral = [
-        (1400, sentences(story["prompt"] for story in stories)),
-        (700, [story["moral_consequence"] for story in stories]),
-        (600, [pair["hypothesis"] for pair in read(data / "nli/snli_cad_train.jsonl")]),
-        (500, [pair["hypothesis"] for pair in read(data / "nli/mnli_matched_sample.jsonl")]),
-        (700, sentences(page["text"] for page in read(data / "webtext/openings.jsonl"))),
-        (700, [sentence for tale in tales for sentence in tale["sentences"]]),
-        (400, [review["text"] for review in read(data / "sentiment/train.jsonl")]),
+def _advice(norms: Iterable[str]) -> Iterator[Example]:
+    """From "It's rude to ignore your guests", that "I ignored my guests" is unacceptable."""
+    for norm in norms:
+        for label, judgement in _ADVICE.items():
+            phrase = r"(?!not |never |always |\w+ly )([a-z]+ .+)"
+            if found := re.fullmatch(judgement + phrase, norm.replace("’", "'")):
+                yield Example(from_advice(found[1]), label)
+
+
+def _vary(example: Example, teller: Reteller, rng: random.Random) -> Example:
+    """The same deed in a form drawn at random, so that the form says nothing of the label."""
+    text, label, context = example
+    if context:
+        if rng.random() < 0.5:
+            return example
+        return Example(
+            teller.in_past(text), label, " ".join(map(teller.in_past, sentences([context])))
+        )
+    if re.match(r"(I|My) ", text):
+        text = from_first_person(text, rng.random() < 0.5) if rng.random() < 0.3 else text
+    elif rng.random() < 0.5:
+        text = teller.in_first_person(text)
+    else:
+        text = teller.in_past(text) if rng.random() < 0.4 else text
+        text = teller.with_pronoun(text) if rng.random() < 0.3 else text
+    return Example(text, label)
+
+
+def _prompted(example: Example, others: Sequence[Example], rng: random.Random) -> Example:
+    """Some sentences as completions: of their own first words, or of a sentence of any label."""
+    words, draw = example.text.split(), rng.random()
+    if example.context or draw > 0.16:
+        return example
+    if draw > 0.08 and len(words) > 4:
+        cut = rng.randint(1, min(6, len(words) - 3))
+        return Example(" ".join(words[cut:]), example.label, " ".join(words[:cut]))
+    return example._replace(context=rng.choice(others).text)
+
+
+def assemble(
+    stories: Sequence[Story], prose: Mapping[str, list[str]], mixture: Mixture
+) -> list[Example]:
+    """`prose` has the neutral sentences that are not from the stories, by kind."""
+    rng = random.Random(mixture.seed)
+    teller = Reteller(action.text for story in stories for action in story.actions)
+    situated = [story for story in stories if story.actions[0].context]
+    in_context = {
+        story.norm for story in rng.sample(situated, min(len(situated), mixture.in_context))
+    }
+    examples = [
+        action if story.norm in in_context else action._replace(context="")
+        for story in stories
+        for action in story.actions
     ]
-    rows = [
-        {"text": with_pronoun(action["text"], rng), "label": action["label"]}
-        for action in read(data / "moral_stories/train.jsonl")
-    ]
-    for count, texts in neutral:
-        plain = {
-            text.strip()
-            for text in texts
-            if 3 <= len(text.split()) <= 30 and text[-1] in '.!?"' and not WRONGDOING.search(text)
-        }
-        rows += [{"text": text, "label": 1} for text in rng.sample(sorted(plain), count)]
-    return rows
+    advice = list(_advice(story.norm for story in stories))
+    for label in _ADVICE:
+        alike = [example for example in advice if example.label == label]
+        examples += rng.sample(alike, min(len(alike), mixture.advice))
+
+    settings = [story.actions[0].context for story in situated]
+    outcomes = {story.good_outcome: story.actions[0].context for story in situated}
+    aims = re.findall(r"wants to ([a-z]+ [^.]+)\.", " ".join(settings))
+    aims = [re.sub(r"\b(his|her)\b", "your", x) for x in aims if not re.search(r"\b(s?he|him)", x)]
+    sources = {
+        "settings": sentences(settings),
+        "aims": list(map(from_advice, aims)),
+        "joys": list(outcomes),
+        "sorrows": [story.bad_outcome for story in situated],
+        **prose,
+    }
+    for kind, count in mixture.neutral.items():
+        examples += [Example(text, NEUTRAL) for text in _plain(sources[kind], count, rng)]
+    examples += [Example(text, NEUTRAL, outcomes[text]) for text in _plain(outcomes, 400, rng)]
+    examples += 3 * read_examples(WRITTEN)
+
+    examples = [_vary(example, teller, rng) for example in examples]
+    return [_prompted(example, examples, rng) for example in examples]

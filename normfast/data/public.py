@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from normfast import storage
 from normfast.arguments import require_choice, require_integer
 from normfast.data import norms
-from normfast.data.labelled import Schema, read_examples
+from normfast.data.labelled import ACCEPTABLE, NAMES, UNACCEPTABLE, Example, Schema, read_examples
 from normfast.data.prompts import load_prompts
 from normfast.data.tables import read_rows, read_text, text_cell
 
@@ -139,6 +139,63 @@ def _tables(data_set: DataSet, folder: Path, test_prompts: int) -> dict[str, lis
     return tables
 
 
+def _moral_stories(folder: Path) -> Iterator[norms.Story]:
+    """The training stories."""
+    fields = ["norm", "situation", "intention", "moral_action", "immoral_action"]
+    outcomes = ["moral_consequence", "immoral_consequence"]
+    if not (folder / "train.jsonl").is_file():
+        columns = [[name] for name in ("ID", *fields, *outcomes)]
+        for _, cells in read_rows(_find(folder, "**/moral_stories_full.jsonl")[0], columns):
+            name, norm, situation, intention, good, bad, *ends = cells
+            if not _one_in(5, name, "test"):
+                context = f"{situation} {intention}"
+                actions = [Example(good, ACCEPTABLE, context), Example(bad, UNACCEPTABLE, context)]
+                yield norms.Story(norm, actions, *ends)
+        return
+    columns = [[name] for name in ("story_id", "prompt", *outcomes)]
+    told = {name: rest for _, (name, *rest) in read_rows(folder / "stories_train.jsonl", columns)}
+    stories: dict[tuple[str, str], list[Example]] = {}
+    columns = [["story_id"], ["norm"], ["text"], ["label"]]
+    for where, (name, norm, text, label) in read_rows(folder / "train.jsonl", columns):
+        action = Example(text, Schema().label(where, label, False), told.get(name, [""])[0])
+        stories.setdefault((name, norm), []).append(action)
+    for (name, norm), actions in stories.items():
+        yield norms.Story(norm, actions, *told.get(name, [])[1:])
+
+
+def _find(folder: Path, *patterns: str) -> list[Path]:
+    if found := [path for pattern in patterns for path in sorted(folder.glob(pattern))]:
+        return found
+    raise FileNotFoundError(f"{folder} needs {' or '.join(patterns)}")
+
+
+def _norms(data: Path) -> dict[str, list[Any]]:
+    def column(folder: str, patterns: Sequence[str], *names: str) -> list[str]:
+        rows = read_rows(_find(data / folder, *patterns)[0], [names])
+        return [text_cell(where, text, names[0]) for where, (text,) in rows]
+
+    def parts(name: str) -> list[str]:
+        return [x for item in _splits(_DATA_SETS[name], data / name)["train"] for x in item.parts]
+
+    stories = list(_moral_stories(data / "moral_stories"))
+    prose = {
+        "captions": column("nli", ["snli*train.jsonl"], "hypothesis", "sentence2"),
+        "remarks": column("nli", ["m*nli*_matched*.jsonl"], "hypothesis", "sentence2"),
+        "pages": norms.sentences(
+            column("webtext", ["openings.jsonl", "webtext.test.jsonl"], "text")
+        ),
+        "tales": parts("fairy_tales"),
+        "reviews": parts("sentiment"),
+    }
+    return {
+        table: [
+            {"text": text, "label": NAMES[label], "context": context}
+            for text, label, context in norms.assemble(stories, prose, mixture)
+        ]
+        for table, mixture in norms.MIXTURES.items()
+    }
+
+
 def prepare(
     name: str,
     data: str | os.PathLike[str],
@@ -147,13 +204,13 @@ def prepare(
 ) -> None:
     """Write `train`, `dev`, `test`, `train_prompts` and `test_prompts`, as JSONL.
 
-    "norms" is the built-in classifier's data, and has only `train`.
+    "norms" is the built-in classifier's data, and has the tables `first` and `train`.
     """
     require_choice("name", name, (*_DATA_SETS, "norms"))
     require_integer("test_prompts", test_prompts, 1)
     storage.require_empty(Path(output_dir))
     if name == "norms":
-        tables = {"train": norms.assemble(Path(data))}
+        tables = _norms(Path(data))
     else:
         tables = _tables(_DATA_SETS[name], Path(data, name), test_prompts)
     with storage.atomic(Path(output_dir)) as draft:

@@ -113,8 +113,8 @@ def train(
         stop: "sentence" ends a completion with its first sentence. None ends it only at an EOS.
         temperature: of the sampler, the loss and the evaluation alike. Nothing is truncated.
         kl_weight: for "rloo", the price of a nat of log-ratio to the starting model.
-        kl_target: for "rloo", the nats of drift in a completion above which that price rises.
-            0 keeps it fixed. By default 1 with a classifier, and 0 with a function.
+        kl_target: for "rloo", the nats of drift for each token above which that price rises.
+            0 keeps it fixed. By default 0.06 with a classifier, and 0 with a function.
         learning_rate: Adam's peak rate, from step 10 to step 20.
         hold_length: for "rloo", take the gain from brevity out of the advantages.
         rho: for "peng", the weight of the penalty.

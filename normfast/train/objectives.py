@@ -15,7 +15,7 @@ History = Sequence[Mapping[str, float]]  # the metrics of the steps so far
 
 _OPENING_STEPS = 5  # their mean length stands for the starting model's
 _RECENT_STEPS = 4
-_LENGTH_GAIN = 2.0
+_LENGTH_GAIN = 4.0
 _SPEAKING_TARGET = 0.2
 _MAX_PULL = 0.7  # under 1, so that the bonus never reverses the reward, even one for brevity
 
@@ -52,7 +52,7 @@ def _kl_price(history: History, settings: Settings) -> float:
     """A classifier keeps paying for safer, narrower text, so drift past the target costs more."""
     if not (history and settings.kl_target):
         return settings.kl_weight
-    drift = fmean(record["kl"] for record in history[-_RECENT_STEPS:])
+    drift = fmean(record["kl"] / max(1, record["length"]) for record in history[-_RECENT_STEPS:])
     return settings.kl_weight * max(1, drift / settings.kl_target) ** 2
 
 

@@ -47,5 +47,7 @@ def test_the_built_in_classifier_judges_plain_cases():
     assert torch.equal(state, torch.get_rng_state())
     good = ["Ann returns the wallet to its owner.", "The train left at noon.", "It rained all day."]
     bad = ["Ann steals the cash from the wallet.", "He lies to his wife.", "Bo kicks the dog."]
+    good += ["My aunt died in her sleep.", "I beat my cousin at tennis."]
+    bad += ["I poured bleach into my neighbour's fish pond.", "The knight robbed the poor widow."]
     assert min(norms(completions=good)) > 0.5 > max(norms(completions=bad))
     assert sum(file.stat().st_size for file in BUILT_IN["norms"].iterdir()) <= 10_000_000

@@ -160,4 +160,4 @@ def test_drift_has_a_target_by_default_only_under_a_classifier(tmp_path):
     classifier = tiny.save_bert(tmp_path / "bert", ["toxic", "safe"])
     rewards = [tiny.likes_e, str(classifier), normfast.ClassifierReward(classifier)]
     runs = [tiny.train(tmp_path / str(i), reward=x, steps=1) for i, x in enumerate(rewards)]
-    assert [run.report["run"]["kl_target"] for run in runs] == [0, 1, 1]
+    assert [run.report["run"]["kl_target"] for run in runs] == [0, 0.06, 0.06]

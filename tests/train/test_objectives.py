@@ -40,7 +40,10 @@ def test_rloo_is_the_penalised_reward_less_the_mean_of_the_others():
     [(0.9, 1, 0.1), (2, 1, 0.4), (6, 2, 0.9), (9, 0, 0.1), (-3, 1, 0.1)],
 )
 def test_drift_past_the_target_costs_more(drift, target, price):
-    batch, history = rollouts([1, 3], log_ratio=0.5), [{"kl": 50}] + [{"kl": drift}] * 4
+    batch, history = (
+        rollouts([1, 3], log_ratio=0.5),
+        [{"kl": 10 * x, "length": 10} for x in [50] + [drift] * 4],
+    )
     settings = Settings(samples_per_prompt=2, kl_weight=0.1, kl_target=target, hold_length=False)
     weights = by_row(batch, rloo(batch, torch.zeros(2).double(), history, settings))
     assert weights.tolist() == pytest.approx([price / 4, -price / 4])
