@@ -36,7 +36,10 @@ def train(
     stop: Annotated[str, Option(help="sentence or none.")] = str(Settings.stop),
     temperature: float = Settings.temperature,
     kl_weight: Annotated[float, Option(help="rloo: the price of drift.")] = Settings.kl_weight,
-    kl_target: Annotated[float, Option(help="rloo: where it rises.")] = CLASSIFIER_KL_TARGET,
+    kl_target: Annotated[
+        float | None,
+        Option(help="rloo: where it rises; 0 for never.", show_default=str(CLASSIFIER_KL_TARGET)),
+    ] = None,
     learning_rate: float = Settings.learning_rate,
     hold_length: Annotated[bool, Option(help="rloo: no gain from brevity.")] = Settings.hold_length,
     rho: Annotated[float, Option(help="peng: the penalty's weight.")] = Settings.rho,
