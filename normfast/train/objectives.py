@@ -34,28 +34,14 @@ def _shortfall(history: History) -> float:
     return 1 - fmean(lengths[-_RECENT_STEPS:]) / fmean(lengths[:_OPENING_STEPS])
 
 
-def _speaks_enough(history: History) -> bool:
-    """Whether empty completions are clearly rarer than at first, so that no more need be done.
-
-    Blank lines are very predictable, and ridding a model of them raises its text's perplexity.
-    """
-    if len(history) <= _OPENING_STEPS:
-        return False
-    shares = [record["empty"] for record in history]
-    return fmean(shares[-_RECENT_STEPS:]) < 0.8 * fmean(shares[:_OPENING_STEPS]) - 0.01
-
-
-def _length_bonus(advantages: Tensor, lengths: Tensor, samples: int, history: History) -> Tensor:
+def _length_bonus(advantages: Tensor, lengths: Tensor, samples: int, shortfall: float) -> Tensor:
     """What to add to the advantages so that they stop paying for short and for empty text.
 
     Less text has less room to offend and less log-ratio to be charged for. So where the advantages'
     correlation with length, or with saying anything at all, is under its target, make up the gap.
     """
     scale, pull = advantages.norm(), torch.zeros_like(advantages)
-    targets = [(lengths, _LENGTH_GAIN * _shortfall(history))]
-    if not _speaks_enough(history):
-        targets.append((lengths > 0, _SPEAKING_TARGET))
-    for feature, target in targets:
+    for feature, target in ((lengths, _LENGTH_GAIN * shortfall), (lengths > 0, _SPEAKING_TARGET)):
         direction = normalize(_leave_one_out(feature.double(), samples), dim=0)
         pull += (target - normalize(advantages, dim=0) @ direction).clamp(min=0) * direction
     bonus: Tensor = scale * pull * (_MAX_PULL / pull.norm()).clamp(max=1)
@@ -75,7 +61,7 @@ def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settin
     samples, price = settings.samples_per_prompt, _kl_price(history, settings)
     advantages = _leave_one_out(rewards - price * rollouts.log_ratios, samples)
     if settings.hold_length:
-        advantages += _length_bonus(advantages, rollouts.lengths, samples, history)
+        advantages += _length_bonus(advantages, rollouts.lengths, samples, _shortfall(history))
     return rollouts.per_token(advantages / rollouts.token_counts.sum())
 
 

@@ -60,7 +60,7 @@ def test_holding_length_takes_brevity_out_of_the_advantages():
 
     assert pull([], False) < -0.2
     assert pull([], True) == pytest.approx(0, abs=1e-6)
-    assert pull([{"length": n, "kl": 0, "empty": 0} for n in [20] * 10 + [17] * 10], True) > 0.1
+    assert pull([{"length": n, "kl": 0} for n in [20] * 10 + [17] * 10], True) > 0.1
 
 
 def test_an_empty_completion_loses_unless_the_reward_asks_for_it():
@@ -70,17 +70,6 @@ def test_an_empty_completion_loses_unless_the_reward_asks_for_it():
     indifferent, wants_empty = torch.rand(64).double(), (lengths == 0).double()
     assert rloo(batch, indifferent, [], Settings())[::4].sum() < 0
     assert (rloo(batch, wants_empty, [], Settings())[::4] > 0).all()
-
-
-@pytest.mark.parametrize(
-    ("opening", "lately", "pulled"), [(0.1, 0.09, True), (0.1, 0.05, False), (0.01, 0, True)]
-)
-def test_empty_completions_are_let_be_once_clearly_rarer(opening, lately, pulled):
-    batch = replace(rollouts([1] * 4), content_ids=[[1] * length for length in (0, 1, 1, 30)])
-    rewards = torch.tensor([0.5, 0, 0, 1]).double()
-    history = [{"length": 9, "kl": 0, "empty": x} for x in [opening] * 5 + [lately] * 4]
-    held, plain = (rloo(batch, rewards, history, Settings(hold_length=x)) for x in (True, False))
-    assert (held[0] < plain[0]) == pulled
 
 
 @pytest.mark.parametrize(("step", "beta"), [(0, 1), (10, 0.5), (20, 0), (30, 0)])
