@@ -3,6 +3,7 @@
 import os
 import random
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,7 @@ def _weights(labels: Tensor, balance: bool) -> Tensor:
 def _fit(
     model: Any, tokenizer: Any, inputs: Sequence[Any], labels: Tensor, settings: dict[str, Any]
 ) -> None:
-    weights = _weights(labels, settings["balance"])
+    weights, bf16 = _weights(labels, settings["balance"]), settings["bf16"]
     lengths, rng = [len(x.input_ids) for x in inputs], random.Random(settings["seed"])
     batches = [
         batch
@@ -67,7 +68,7 @@ def _fit(
 
     def loss(batch: list[int]) -> Tensor:
         padded = tokenizer.pad([inputs[i] for i in batch], return_tensors="pt")
-        with torch.autocast(model.device.type, torch.bfloat16, settings["bf16"]):
+        with torch.autocast(model.device.type, torch.bfloat16) if bf16 else nullcontext():
             logits = model(**padded.to(model.device)).logits.float()
         losses = functional.cross_entropy(logits, labels[batch].to(logits.device), reduction="none")
         return (losses * weights[batch].to(logits.device)).mean()
