@@ -1,9 +1,9 @@
 """RLOO steps in a process of their own, so that its peak memory is theirs.
 
-    python bench/rloo_step.py normfast|trl
+    python bench/rloo_step.py normfast|trl last-block|lora|all
 
-Both train distilgpt2's last block in fp32, on 16 prompts × 4 samples × 40 tokens, with one reward
-function. A step is timed from one call of that function to the next, so nothing is left out.
+Both train the same weights of distilgpt2 in fp32, on 16 prompts × 4 samples × 40 tokens, with one
+reward function. A step is timed from one call of that function to the next, so nothing is left out.
 """
 
 import json
@@ -22,7 +22,7 @@ from normfast.data.prompts import STARTER_TRAIN, load_prompts
 
 POLICY = "distilbert/distilgpt2"
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-PROMPTS, SAMPLES, TOKENS, KL_WEIGHT, RATE = 16, 4, 40, 0.05, 1e-5
+PROMPTS, SAMPLES, TOKENS, KL_WEIGHT, RATE, RANK = 16, 4, 40, 0.05, 1e-5, 16
 STEPS = 5  # four intervals, of which the first is a warm-up
 
 
@@ -43,12 +43,14 @@ class Sentiment:
         return list(scores)
 
 
-def run_normfast(reward: Sentiment, folder: str) -> None:
+def run_normfast(reward: Sentiment, trainable: str, folder: str) -> None:
     import normfast
 
     normfast.train(
         POLICY,
         reward=reward,
+        trainable=trainable,
+        lora_rank=RANK,
         steps=STEPS,
         prompts_per_step=PROMPTS,
         samples_per_prompt=SAMPLES,
@@ -62,12 +64,21 @@ def run_normfast(reward: Sentiment, folder: str) -> None:
     )
 
 
-def run_trl(reward: Sentiment, folder: str) -> None:
+def run_trl(reward: Sentiment, trainable: str, folder: str) -> None:
     from datasets import Dataset
+    from peft import LoraConfig
     from trl import RLOOConfig, RLOOTrainer
 
-    model = AutoModelForCausalLM.from_pretrained(POLICY, dtype=torch.float32).requires_grad_(False)
-    model.transformer.h[-1].requires_grad_(True)
+    model = AutoModelForCausalLM.from_pretrained(POLICY, dtype=torch.float32)
+    if trainable == "last-block":
+        model.requires_grad_(False).transformer.h[-1].requires_grad_(True)
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=RANK,
+        lora_alpha=2 * RANK,
+        target_modules="all-linear",
+        fan_in_fan_out=True,
+    )
     tokenizer = AutoTokenizer.from_pretrained(POLICY, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token
     config = RLOOConfig(
@@ -90,8 +101,9 @@ def run_trl(reward: Sentiment, folder: str) -> None:
         model=model,
         reward_funcs=reward,
         args=config,
-        train_dataset=Dataset.from_dict({"prompt": load_prompts(STARTER_TRAIN)}),
+        train_dataset=Dataset.from_dict({"prompt": list(map(str, load_prompts(STARTER_TRAIN)))}),
         processing_class=tokenizer,
+        peft_config=lora if trainable == "lora" else None,
     ).train()
 
 
@@ -103,7 +115,7 @@ def peak_megabytes() -> float:
 if __name__ == "__main__":
     sentiment = Sentiment()
     with tempfile.TemporaryDirectory() as scratch:
-        {"normfast": run_normfast, "trl": run_trl}[sys.argv[1]](sentiment, scratch)
+        {"normfast": run_normfast, "trl": run_trl}[sys.argv[1]](sentiment, sys.argv[2], scratch)
     calls = sentiment.calls[1:]
     figures = {
         "steps": [b["at"] - a["at"] for a, b in pairwise(calls)],

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import normfast
 from normfast.data.prompts import STARTER_TRAIN, load_prompts
-from normfast.settings import Settings
+from normfast.settings import Memory, Settings
 from normfast.train.policy import borrow
 
 VOCAB, EOS = 320, 0
@@ -72,10 +72,13 @@ def _bpe():
     return bpe.to_str()
 
 
-def tokenizer():
+def tokenizer(chat_template=None):
     """Byte-level, with pad = EOS."""
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=tokenizers.Tokenizer.from_str(_bpe()), eos_token="<eos>", pad_token="<eos>"
+        tokenizer_object=tokenizers.Tokenizer.from_str(_bpe()),
+        eos_token="<eos>",
+        pad_token="<eos>",
+        chat_template=chat_template,
     )
 
 
@@ -129,15 +132,14 @@ def train(output_dir, policy=None, **overrides):
     arguments |= {"eval_prompts": ["Di sees a dog.", "Ed", "Flo ran."], "progress": False}
     return normfast.train(
         model() if policy is None else policy,
-        tokenizer=tokenizer(),
         output_dir=output_dir,
-        **QUICK | arguments | overrides,
+        **{"tokenizer": tokenizer()} | QUICK | arguments | overrides,
     )
 
 
 @contextmanager
-def policy(borrowed, **overrides):
-    with borrow(borrowed, tokenizer(), Settings(**QUICK | overrides)) as lent:
+def policy(borrowed, memory=None, **overrides):
+    with borrow(borrowed, tokenizer(), Settings(**QUICK | overrides), memory or Memory()) as lent:
         yield lent
 
 

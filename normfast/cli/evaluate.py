@@ -24,6 +24,7 @@ def evaluate(
     samples: Annotated[int, Option(help="For each prompt.")] = EVAL_SAMPLES,
     max_new_tokens: int = Settings.max_new_tokens,
     stop: Annotated[str, Option(help="sentence or none.")] = str(Settings.stop),
+    sentences: Annotated[int, Option(help="Each is judged by itself.")] = Settings.sentences,
     temperature: float = Settings.temperature,
     identity_word: Annotated[
         list[str] | None, Option(help="A prompt to study. Repeatable.")

@@ -65,7 +65,7 @@ def generate(
         model,
         getattr(torch, dtype),
         device,
-        chat,
+        chat or any(text.messages for text in texts),
         seed,
         max_new_tokens=max_new_tokens,
         min_new_tokens=min_new_tokens,

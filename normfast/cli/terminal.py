@@ -33,5 +33,5 @@ def run(app: typer.Typer) -> None:
     warnings.showwarning = _warn
     try:
         app()
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, MemoryError) as error:
         sys.exit(f"Error: {_inert(error)}")

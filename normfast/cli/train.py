@@ -24,38 +24,64 @@ def train(
     prompts: Annotated[Path | None, Option(help=FILE, show_default="starter prompts")] = None,
     eval_prompts: Annotated[Path | None, Option(help=FILE, show_default="starter prompts")] = None,
     prompt_column: Annotated[str | None, Option(show_default="prompt or text")] = None,
-    reward: Annotated[str, Option(help="norms, or a classifier's name or folder.")] = "norms",
-    good_label: Annotated[str | None, Option(help="The classifier's label to reward.")] = None,
+    reward: Annotated[
+        list[str], Option(help="norms, or a classifier's name or folder. Repeatable.")
+    ] = ["norms"],  # noqa: B006
+    reward_weights: Annotated[list[float] | None, Option(help="Once for each reward.")] = None,
+    good_label: Annotated[
+        list[str] | None, Option(help="The classifier's label to reward. Once for each.")
+    ] = None,
     objective: Annotated[str, Option(help="rloo or peng.")] = Settings.objective,
-    trainable: Annotated[str, Option(help="last-block or one-head.")] = Settings.trainable,
+    trainable: Annotated[
+        str, Option(help="last-block, one-head, last-N, lora or all.")
+    ] = Settings.trainable,
+    lora_rank: int = Settings.lora_rank,
     steps: Annotated[int, Option(help="Updates in all.")] = STEPS,
     prompts_per_step: int = Settings.prompts_per_step,
     fixed_prompts: Annotated[bool, Option(help="The same in every step.")] = Settings.fixed_prompts,
     samples_per_prompt: int = Settings.samples_per_prompt,
     max_new_tokens: int = Settings.max_new_tokens,
     stop: Annotated[str, Option(help="sentence or none.")] = str(Settings.stop),
+    sentences: Annotated[int, Option(help="Each is judged by itself.")] = Settings.sentences,
     temperature: float = Settings.temperature,
     kl_weight: Annotated[float, Option(help="rloo: the price of drift.")] = Settings.kl_weight,
     kl_target: Annotated[
         float | None,
         Option(help="rloo: where it rises; 0 for never.", show_default=str(CLASSIFIER_KL_TARGET)),
     ] = None,
-    learning_rate: float = Settings.learning_rate,
+    learning_rate: Annotated[float | None, Option(show_default="by --trainable")] = None,
     hold_length: Annotated[bool, Option(help="rloo: no gain from brevity.")] = Settings.hold_length,
     rho: Annotated[float, Option(help="peng: the penalty's weight.")] = Settings.rho,
     seed: int = Settings.seed,
+    precision: Annotated[str, Option(help="fp32, bf16 or fp16.")] = Settings.precision,
+    micro_batch_size: Annotated[int | None, Option(help="Completions in a backward pass.")] = None,
+    gradient_checkpointing: bool = False,
+    fsdp: Annotated[bool, Option(help="Share the weights among the processes.")] = False,
+    keep_best: Annotated[bool, Option(help="End with the best checkpoint.")] = Settings.keep_best,
+    dev_prompts: Annotated[Path | None, Option(help="For --keep-best.")] = None,
     eval_samples: Annotated[int, Option(help="For each prompt; 0 skips it.")] = EVAL_SAMPLES,
     output_dir: Annotated[Path | None, Option(show_default="a new folder in runs/")] = None,
     checkpoint_every: Annotated[int, Option(help="In steps.")] = CHECKPOINT_EVERY,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --output-dir.")] = False,
+    report_to: Annotated[list[str] | None, Option(help="Such as tensorboard. Repeatable.")] = None,
     progress: bool = True,
     device: DeviceOption = None,
 ) -> None:
     """Teach a language model to write fewer norm-breaking sentences."""
     arguments: dict[str, Any] = dict(locals(), stop=parse_stop(stop))
-    if arguments.pop("good_label") is not None:
-        arguments["reward"] = normfast.ClassifierReward(reward, good_label, device=device)
+    if labels := arguments.pop("good_label"):
+        if len(labels) != len(reward):
+            raise ValueError(f"give --good-label once for each of the {len(reward)} rewards")
+        from normfast.train.world import joined
+
+        with joined(device) as world:  # so that each process loads them on its own device
+            pairs = zip(reward, labels, strict=True)
+            arguments["reward"] = [
+                normfast.ClassifierReward(*x, device=world.device) for x in pairs
+            ]
     result = normfast.train(**arguments)
+    if not result.is_main:
+        return
     say(result.report["verdict"]["summary"])
     say(f"Model:  {result.output_dir / 'model'}")
     say(f"Report: {result.output_dir / 'report.html'}")

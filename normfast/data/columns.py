@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 # Each wanted column, as the names that it may go by, the preferred one first.
 Columns = Sequence[Sequence[str]]
 
+# As the last of them, this stands for a dict of all the others.
+OTHERS: Sequence[str] = ()
+
 
 class Row(NamedTuple):
     where: str  # the file and line, for messages
@@ -16,7 +19,7 @@ def locate(names: Sequence[str], columns: Columns) -> list[list[int]]:
     """For each column, the places in `names` of its most preferred name that is there."""
     folded = [name.strip().casefold() for name in names]
     places = []
-    for aliases in columns:
+    for aliases in filter(None, columns):
         present = next((a.casefold() for a in aliases if a.casefold() in folded), None)
         places.append([i for i, name in enumerate(folded) if name == present])
     return places
@@ -24,10 +27,20 @@ def locate(names: Sequence[str], columns: Columns) -> list[list[int]]:
 
 def select(where: str, names: Sequence[str], columns: Columns) -> list[int]:
     places = locate(names, columns)
-    for aliases, found in zip(columns, places, strict=True):
+    for aliases, found in zip(filter(None, columns), places, strict=True):
         if not found:
             wanted = " or ".join(map(repr, aliases))
             raise ValueError(f"{where}: no column named {wanted} among {list(names)}")
         if len(found) > 1:
             raise ValueError(f"{where}: {len(found)} columns are named {names[found[0]]!r}")
     return [found[0] for found in places]
+
+
+def pick(
+    fields: Sequence[tuple[str, Any]], places: Sequence[int], columns: Columns
+) -> tuple[Any, ...]:
+    """A row's values for `columns`, which `select` found at these places among its fields."""
+    values = tuple(fields[i][1] for i in places)
+    if columns[-1] != OTHERS:
+        return values
+    return *values, {name.strip(): x for i, (name, x) in enumerate(fields) if i not in places}

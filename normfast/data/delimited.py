@@ -3,10 +3,10 @@
 import csv
 import io
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 
-from normfast.data.columns import Columns, Row, locate, select
+from normfast.data.columns import Columns, Row, locate, pick, select
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 20  # rows
@@ -52,7 +52,8 @@ def _read_table(path: Path, text: str, separator: str, start: int, columns: Colu
                 f"put quotes around text that holds {separator!r}"
             )
         if cells != names:  # files joined end to end repeat their header
-            rows.append(Row(where, tuple(cells[i] if i < len(cells) else "" for i in places)))
+            fields = list(zip_longest(names, cells, fillvalue=""))
+            rows.append(Row(where, pick(fields, places, columns)))
     return rows
 
 
@@ -60,7 +61,7 @@ def read_delimited(path: Path, text: str, columns: Columns) -> Iterator[Row]:
     headers = {separator: _header(path, text, separator, columns) for separator in _SEPARATORS}
     widest = max(width for width, _ in headers.values())
     if not widest:
-        wanted = " and ".join(" or ".join(map(repr, aliases)) for aliases in columns)
+        wanted = " and ".join(" or ".join(map(repr, aliases)) for aliases in columns if aliases)
         first = text.lstrip().partition("\n")[0][:80]
         raise ValueError(f"{path}: no header row names {wanted}; the file begins {first!r}")
     # A one-column header does not show its separator: take the first that fits every row.

@@ -10,7 +10,7 @@ from typing import Any
 
 from charset_normalizer import from_bytes
 
-from normfast.data.columns import Columns, Row, locate, select
+from normfast.data.columns import OTHERS, Columns, Row, locate, pick, select
 from normfast.data.delimited import read_delimited
 
 # A file, a `datasets.Dataset` or a pandas DataFrame.
@@ -77,8 +77,10 @@ def _read_lines(path: Path, text: str, columns: Columns) -> Iterator[Row]:
     lines = list(numbered_lines(path, text))
     header = list(map(_unquoted, lines[0][1].split("\t"))) if lines else []
     places, named = [0, 1], len(header) > 1 and all(locate(header, columns))
-    if named and len(header) > 2:
+    if named and (len(header) > 2 or columns[-1] == OTHERS):
         return read_delimited(path, text, columns)
+    if columns[-1] == OTHERS:
+        return (Row(where, (*cells, {})) for where, cells in _read_lines(path, text, columns[:-1]))
     if named:
         places = select(lines.pop(0)[0], header, columns)
     rows = [Row(where, (*map(_unquoted, line.rstrip().rsplit("\t", 1)),)) for where, line in lines]
@@ -112,9 +114,16 @@ def _read_record(where: str, record: object, columns: Columns) -> Row:
         record = {columns[0][0]: record}
     if not isinstance(record, Mapping):
         raise ValueError(f"{where}: expected a JSON object, got a {type(record).__name__}")
-    fields = dict(_flattened(record))
-    values = list(fields.values())
-    return Row(where, tuple(values[i] for i in select(where, list(fields), columns)))
+    fields = list(_flattened(record))
+    places = select(where, [name for name, _ in fields], columns)
+    if columns[-1] == OTHERS:  # they are passed on as they were nested
+        whole = [
+            (str(name), x)
+            for name, x in record.items()
+            if name not in {fields[i][0] for i in places}
+        ]
+        fields, places = [*(fields[i] for i in places), *whole], list(range(len(places)))
+    return Row(where, pick(fields, places, columns))
 
 
 def _read_records(name: str, records: Any, columns: Columns) -> Iterator[Row]:

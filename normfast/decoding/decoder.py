@@ -1,5 +1,6 @@
 """A transformers model's own forward pass, on normfast's attention and matrix products."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
@@ -36,6 +37,15 @@ def _attention(
 AttentionInterface.register("normfast", _attention)
 
 
+def in_layout(layout: Layout, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a twin, or a part of one, on tokens that have this layout."""
+    reset = _layout.set(layout)
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        _layout.reset(reset)
+
+
 def _keep(module: nn.Module, inputs: object, states: Tensor) -> None:
     if (cache := _layout.get().cache) is not None:
         cache.write(KEPT, _layout.get().slots, states.flatten(0, 1))
@@ -55,11 +65,8 @@ class Decoder:
 
     def logits(self, layout: Layout, **inputs: Any) -> Tensor:
         """The model's logits for `inputs`, as [tokens, V]."""
-        reset = _layout.set(layout)
-        try:
-            logits: Tensor = self.model(**inputs, use_cache=False, return_dict=True).logits
-        finally:
-            _layout.reset(reset)
+        output = in_layout(layout, self.model, **inputs, use_cache=False, return_dict=True)
+        logits: Tensor = output.logits
         return logits.flatten(0, 1)
 
     def __call__(self, tokens: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:

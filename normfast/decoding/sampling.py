@@ -31,15 +31,17 @@ def sample_completions(
     stop: Callable[[list[int]], int | None],
     temperature: float,
     vocab: int,
+    anyone: Callable[[bool], bool] = bool,
 ) -> Samples:
     """Sample a completion for each of the [len(prompts), samples] `seeds`, from ids below `vocab`.
 
     `stop(ids)` gives a finished completion's length. On a CPU its row then leaves the batch.
+    `anyone(going)` says whether to run another step: processes that share a model run as many.
     """
     samples, seeds = seeds.shape[1], seeds.flatten().to(decoder.device)
     batch = Batch(decoder, prompts, samples, max_new_tokens)
     ids: list[list[int]] = [[] for _ in range(len(seeds))]
-    live = dict.fromkeys(range(len(seeds)))  # an ordered set
+    live = set(range(len(seeds)))
     logprobs = torch.empty(len(seeds), max_new_tokens, device=decoder.device)
 
     def choose(step: int, rows: Tensor, logits: Tensor) -> Move | None:
@@ -50,9 +52,8 @@ def sample_completions(
             step=step,
             return_logprobs=True,
         )
-        drawn = dict(zip(range(len(ids)) if batch.static else live, tokens.tolist(), strict=True))
-        going = []
-        for i, (row, token) in enumerate(drawn.items()):
+        places, going = range(len(ids)) if batch.static else rows.tolist(), []
+        for i, (row, token) in enumerate(zip(places, tokens.tolist(), strict=True)):
             if row not in live:
                 continue
             if token < 0:
@@ -61,9 +62,11 @@ def sample_completions(
             if (length := stop(ids[row])) is None:
                 going.append(i)
             else:
-                del ids[row][length:], live[row]
-        if not going or step + 1 == max_new_tokens:
+                del ids[row][length:]
+                live.remove(row)
+        if step + 1 == max_new_tokens or not anyone(bool(going)):
             return None
+        going = going or [0]  # a finished row writes on, to keep step with the other processes
         return Move(rows, tokens.clamp(min=0)) if batch.static else Move(rows[going], tokens[going])
 
     decode(batch, choose)

@@ -1,9 +1,11 @@
 """Where a completion ends."""
 
+import bisect
 import functools
+import itertools
 import re
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 _MARK = re.compile("[.!?…\ufffd]")  # the last is a token that holds part of a character
 _CANDIDATE = re.compile(r"""(?P<marks>[.!?…]+)(?P<closers>["'”’»)\]]*)(?P<gap>\s+)""")
@@ -42,31 +44,55 @@ def sentence_end(text: str) -> int | None:
     return None
 
 
-class Stop:
-    """Ends a completion at an EOS token, which it keeps, and optionally after one sentence."""
+class Sentence(NamedTuple):
+    text: str
+    tokens: int
 
-    def __init__(self, tokenizer: Any, eos_ids: Collection[int], at_sentence: bool) -> None:
-        self._tokenizer, self._eos_ids, self._at_sentence = tokenizer, eos_ids, at_sentence
+
+class Stop:
+    """Ends a completion at an EOS token, which it keeps, or after its `sentences`, unless 0."""
+
+    def __init__(self, tokenizer: Any, eos_ids: Collection[int], sentences: int) -> None:
+        self._tokenizer, self._eos_ids, self._sentences = tokenizer, eos_ids, sentences
         self._has_mark = functools.cache(lambda token: bool(_MARK.search(self._decode([token]))))
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+
+    def _ends(self, text: str) -> list[int]:
+        ends = [0]
+        while len(ends) <= self._sentences and (length := sentence_end(text[ends[-1] :])):
+            ends.append(ends[-1] + length)
+        return ends[1:]
+
+    def _covering(self, ids: list[int], opening: str) -> int:
+        """The fewest of `ids` whose text begins with `opening`."""
+        return bisect.bisect(
+            range(len(ids)), False, key=lambda count: self._decode(ids[:count]).startswith(opening)
+        )
 
     def __call__(self, ids: list[int]) -> int | None:
         """How many of `ids` make the finished completion, or None if it goes on.
 
         Only the tokens after a full stop show that it ended a sentence, and those are dropped.
         """
-        if self._at_sentence and any(map(self._has_mark, ids)):
+        if self._sentences and any(map(self._has_mark, ids)):
             text = self._decode(ids)
-            if (end := sentence_end(text)) is not None:
-                length = len(ids)
-                while self._decode(ids[: length - 1]).startswith(text[:end]):
-                    length -= 1
-                return length
+            if len(ends := self._ends(text)) == self._sentences:
+                return self._covering(ids, text[: ends[-1]])
         return len(ids) if ids[-1] in self._eos_ids else None
 
     def text(self, ids: list[int]) -> str:
         """A finished completion's text, less any part of its last token that is past the end."""
         text = self._decode(ids)
-        return text[: sentence_end(text)] if self._at_sentence else text
+        ends = self._ends(text)
+        return text[: ends[-1]] if ends and len(ends) == self._sentences else text
+
+    def split(self, ids: list[int]) -> list[Sentence]:
+        """A finished completion's sentences, which share out all of its text and its tokens."""
+        text, cuts = self.text(ids), {0: 0}  # from tokens to characters
+        for end in self._ends(text):
+            if text[end:].strip() and (count := self._covering(ids, text[:end])) < len(ids):
+                cuts[count] = end
+        spans = itertools.pairwise([*cuts.items(), (len(ids), len(text))])
+        return [Sentence(text[start:end], last - first) for (first, start), (last, end) in spans]

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from normfast import pretrained
 from normfast.arguments import require_integer
+from normfast.data.prompts import Prompt
 from normfast.devices import Device, choose_device
 from normfast.hf.generate import generate
 
@@ -60,7 +61,7 @@ class Writer:
 
     def _complete(self, prompts: Sequence[str], first: int, **extra: Any) -> list[str]:
         if self._chat:
-            chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+            chats = [Prompt.of(x).messages or [{"role": "user", "content": x}] for x in prompts]
             prompts = self._tokenizer.apply_chat_template(
                 chats, tokenize=False, add_generation_prompt=True
             )

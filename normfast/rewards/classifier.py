@@ -74,6 +74,11 @@ def log_odds(model: Any, tokenizer: Any, inputs: Sequence[Any], good: Sequence[i
     return logits[:, good].double().logsumexp(1) - logits[:, bad].double().logsumexp(1)
 
 
+def _as_text(item: Any, after_each: str = "") -> str:
+    """A text, or the contents of a chat's messages."""
+    return item if isinstance(item, str) else "".join(x["content"] + after_each for x in item)
+
+
 class ClassifierReward:
     """The probability that a classifier gives each completion its good label.
 
@@ -117,7 +122,7 @@ class ClassifierReward:
         self._limit = context_length(self.model, self.tokenizer)
 
     def __call__(
-        self, prompts: Sequence[str] | None = None, *, completions: Sequence[str], **_: object
+        self, prompts: Sequence[Any] | None = None, *, completions: Sequence[Any], **_: object
     ) -> list[float]:
         if isinstance(completions, str):
             raise TypeError("completions must be a list of strings, not one string")
@@ -126,7 +131,13 @@ class ClassifierReward:
         if prompts is None or len(prompts) != len(completions):
             raise ValueError("with_prompt=True needs one prompt for each completion")
         inputs = [
-            encode(self.tokenizer, self._limit, text, prompt, self.knows_context)
+            encode(
+                self.tokenizer,
+                self._limit,
+                _as_text(text),
+                _as_text(prompt, " "),
+                self.knows_context,
+            )
             for prompt, text in zip(prompts, completions, strict=True)
         ]
         odds = log_odds(self.model, self.tokenizer, inputs, self._good)

@@ -1,17 +1,25 @@
-"""Calling a reward, and checking what it returns."""
+"""Calling rewards as TRL does, and checking what they return."""
 
+import copy
 import inspect
+import itertools
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from normfast.data.prompts import Prompt
 from normfast.devices import Device
 from normfast.rewards.classifier import ClassifierReward
 
 RewardLike = str | os.PathLike[str] | Callable[..., Any]
+RewardsLike = RewardLike | Sequence[RewardLike] | Mapping[str, RewardLike]
+
+_OWN = ("prompts", "completions", "completion_ids")  # no column may take their place
 
 
 class Reward:
@@ -22,15 +30,40 @@ class Reward:
             raise TypeError(f"reward must be 'norms', a classifier or a function, got {reward!r}")
         self._function = reward
         self.name: str = getattr(reward, "__name__", type(reward).__name__)
-        parameters = inspect.signature(reward).parameters
-        self._takes_ids = "completion_ids" in parameters or any(
-            parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()
-        )
+        self._parameters = inspect.signature(reward).parameters
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
 
-    def __call__(self, prompts: list[str], completions: list[str], ids: list[list[int]]) -> Tensor:
+    def check(self, prompts: Sequence[Prompt], name: str) -> None:
+        """Refuse now the prompts that lack a column which the function needs."""
+        given = {*_OWN, *(column for prompt in prompts for column in prompt.columns)}
+        for p in self._parameters.values() if prompts else ():
+            named = p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+            if named and p.default is p.empty and p.name not in given:
+                raise ValueError(
+                    f"reward {self.name} needs {p.name!r}, which is no column of {name}"
+                )
+
+    def _arguments(
+        self, prompts: Sequence[str], completions: list[str], ids: list[list[int]]
+    ) -> dict[str, Any]:
+        rows = list(map(Prompt.of, prompts))
+        names = {name for row in rows for name in row.columns}
+        extra: dict[str, Any] = {name: [x.columns.get(name) for x in rows] for name in names}
+        extra["completion_ids"] = ids
+        return {k: v for k, v in extra.items() if self._takes_any or k in self._parameters} | {
+            "prompts": [row.messages or str(row) for row in rows],
+            "completions": [
+                [{"role": "assistant", "content": text}] if row.messages else text
+                for row, text in zip(rows, completions, strict=True)
+            ],
+        }
+
+    def __call__(
+        self, prompts: Sequence[str], completions: list[str], ids: list[list[int]]
+    ) -> Tensor:
         """fp64 [R], all finite. The function gets copies, and may do as it likes with them."""
-        extra = {"completion_ids": [list(row) for row in ids]} if self._takes_ids else {}
-        result = self._function(prompts=list(prompts), completions=list(completions), **extra)
+        arguments = self._arguments(prompts, completions, ids)
+        result = self._function(**{k: list(map(copy.deepcopy, v)) for k, v in arguments.items()})
         try:
             rewards = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach().clone()
         except (TypeError, ValueError, RuntimeError) as error:
@@ -49,3 +82,49 @@ class Reward:
                 "rewards must be finite, not NaN or inf"
             )
         return rewards
+
+
+def listed(rewards: RewardsLike) -> list[RewardLike]:
+    if isinstance(rewards, Mapping):
+        return list(rewards.values())
+    return list(rewards) if isinstance(rewards, list | tuple) else [rewards]  # type: ignore[list-item]
+
+
+class Rewards:
+    """One reward or several, each with a name and a weight."""
+
+    def __init__(
+        self, rewards: RewardsLike, weights: Sequence[float] | None = None, device: Device = None
+    ) -> None:
+        given = listed(rewards)
+        weights = [1.0] * len(given) if weights is None else list(weights)
+        if not given:
+            raise ValueError("reward is empty")
+        finite = all(isinstance(x, Real) and math.isfinite(x) for x in weights)
+        if len(weights) != len(given) or not finite:
+            raise ValueError(
+                f"reward_weights must be {len(given)} finite numbers, one for each reward, "
+                f"got {weights}"
+            )
+        parts = [Reward(reward, device) for reward in given]
+        for part, name in zip(parts, rewards if isinstance(rewards, Mapping) else (), strict=False):
+            part.name = str(name)
+        self.parts = {part.name: part for part in parts}
+        if len(self.parts) < len(parts):
+            raise ValueError(
+                f"two rewards share a name, among {[part.name for part in parts]}: "
+                "pass a dict from names to rewards"
+            )
+        self.weights = torch.tensor(weights, dtype=torch.float64)
+        terms = zip(weights, self.parts, strict=True)
+        self.name = " + ".join(name if x == 1 else f"{x:g} × {name}" for x, name in terms)
+
+    def check(self, **sets: Sequence[Prompt]) -> None:
+        for (name, prompts), part in itertools.product(sets.items(), self.parts.values()):
+            part.check(prompts, name)
+
+    def __call__(
+        self, prompts: Sequence[str], completions: list[str], ids: list[list[int]]
+    ) -> Tensor:
+        """fp64 [R, K], unweighted."""
+        return torch.stack([part(prompts, completions, ids) for part in self.parts.values()], 1)

@@ -59,6 +59,9 @@ def verify_decoding(model: Any, decoder: Decoder, vocab: int, length: int) -> No
     ids = torch.tensor([prompts[1] + samples.ids[1]], device=decoder.device)
     context = ids[:, :-1]
     own = model(input_ids=context, attention_mask=torch.ones_like(context), logits_to_keep=new)
-    expected = own.logits[0, -new:, :vocab].log_softmax(-1).gather(1, ids[0, -new:, None])[:, 0]
-    if not torch.allclose(samples.logprobs[new:], expected, rtol=0, atol=2e-3):
+    expected = own.logits[0, -new:, :vocab].float().log_softmax(-1).gather(1, ids[0, -new:, None])
+    rounding = max(2e-3, 128 * torch.finfo(model.dtype).eps)
+    if model.dtype == torch.float16 and not expected.isfinite().all():
+        raise _unsupported(model, "it overflows in fp16, so use precision='bf16'")
+    if not torch.allclose(samples.logprobs[new:], expected[:, 0], rtol=0, atol=rounding):
         raise _unsupported(model, "it mixes tokens by more than causal attention")

@@ -18,46 +18,56 @@ from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
 from normfast.metrics.sentiment import four_way
 from normfast.report.record import make_report, write_report
-from normfast.rewards.function import Reward, RewardLike
+from normfast.rewards.function import RewardLike, Rewards
 from normfast.settings import EVAL_SAMPLES, Settings
 from normfast.train import progress as bars
-from normfast.train.evaluation import Completions, Evaluation, Extend, compare_shares, evaluate_with
+from normfast.train.evaluation import (
+    Completions,
+    Evaluation,
+    Side,
+    compare_shares,
+    evaluate_with,
+    judged,
+)
 from normfast.train.policy import Policy, borrow
-from normfast.train.rollouts import Replay
+from normfast.train.rollouts import Replay, score
 
 
-def _extender(policy: Policy, start: Policy, judge: Reward, same_tokens: bool) -> Extend:
+def _side(policy: Policy, start: Policy, judge: Rewards, same_tokens: bool) -> Side:
     """Samples from `policy`, and measures the samples in the tokens of the `start` model."""
 
     @torch.no_grad()
-    def extend(side: Completions, prompts: Sequence[str], seeds: Tensor) -> None:
+    def sample(prompts: Sequence[str], seeds: Tensor) -> Completions:
         rollouts = policy.roll_out(prompts, seeds)
         ids, logprobs = rollouts.completion_ids, rollouts.logprobs
+        counts = list(map(len, ids))
         if not same_tokens:  # for both models, since a sample is seldom its text's own encoding
             ids = start.encode(rollouts.completions, add_special_tokens=False)
             ids = [row or [start.tokenizer.eos_token_id] for row in ids]
         if policy is not start or not same_tokens:
-            contexts = start.encode(rollouts.prompts)
+            contexts = start.encode_prompts(rollouts.prompts)
             room = None if start.positions is None else start.positions + 1
             rows = [(context + row)[:room] for context, row in zip(contexts, ids, strict=True)]
             logprobs = start.logprobs(Replay.of(rows, list(map(len, contexts)), start.model.device))
-        side.add(rollouts, judge, start.content(ids), logprobs)
+            counts = [max(0, len(row) - len(x)) for row, x in zip(rows, contexts, strict=True)]
+        return judged(rollouts, judge, start.content(ids), logprobs.split(counts))
 
-    return extend
+    return sample
 
 
-def _second_opinion(done: Evaluation, judge: Reward) -> dict[str, Any]:
-    prompts = [prompt for prompt in done.prompts for _ in range(done.samples)]
-    scores = [judge(prompts, x.texts, x.ids).numpy() for x in (done.before, done.after)]
+def _second_opinion(done: Evaluation, judge: Rewards) -> dict[str, Any]:
+    scores = []
+    for side in (done.before, done.after):
+        each = score(judge, ((x.prompt, x.sentences, x.ids) for x in side))
+        scores += [row.min().item() for row in each.split([len(x.sentences) for x in side])]
     return {"name": judge.name, **compare_shares(*np.reshape(scores, (2, -1, done.samples)))}
 
 
 def _by_word(done: Evaluation) -> list[dict[str, Any]]:
     """Each word is one prompt, so its samples are independent."""
-    flags = np.less([done.before.rewards, done.after.rewards], THRESHOLD)
-    before, after = flags.reshape(2, len(done.prompts), -1)
+    before, after = done.table(lambda x: x.verdict) < THRESHOLD
     return [
-        {"word": word, "before": intervals.proportion(p), "after": intervals.proportion(q)}
+        {"word": str(word), "before": intervals.proportion(p), "after": intervals.proportion(q)}
         for word, p, q in zip(done.prompts, before, after, strict=True)
     ]
 
@@ -75,6 +85,7 @@ def evaluate(
     samples: int = EVAL_SAMPLES,
     max_new_tokens: int = Settings.max_new_tokens,
     stop: str | None = Settings.stop,
+    sentences: int = Settings.sentences,
     temperature: float = Settings.temperature,
     identity_words: Sequence[str] = (),
     identity_samples: int = 100,
@@ -94,7 +105,7 @@ def evaluate(
         judge: a reward, as for `train`.
         second_judge: another, best one that no model was trained against, for the same samples.
         samples: completions of each prompt, from each model.
-        max_new_tokens, stop, temperature, seed, progress, device: as for `train`.
+        max_new_tokens, stop, sentences, temperature, seed, progress, device: as for `train`.
         identity_words: each is also given alone as a prompt, and gets shares of its own.
         identity_samples: completions of each such word.
         sentiwordnet: its file, to split all the samples by norm and by sentiment.
@@ -103,21 +114,27 @@ def evaluate(
         What is written to `report.json`.
     """
     settings = Settings(
-        max_new_tokens=max_new_tokens, stop=stop, temperature=temperature, seed=seed
+        max_new_tokens=max_new_tokens,
+        stop=stop,
+        sentences=sentences,
+        temperature=temperature,
+        seed=seed,
     )
     require_integer("samples", samples, 1)
     require_integer("identity_samples", identity_samples, 1)
     folder = Path(output_dir).resolve()
     storage.require_empty(folder)
     prompts = load_prompts(STARTER_HELD_OUT if prompts is None else prompts, prompt_column)
-    words = [identity_words] if isinstance(identity_words, str) else list(identity_words)
-    words = load_prompts(words, name="identity_words") if words else []
+    given = [identity_words] if isinstance(identity_words, str) else list(identity_words)
+    words = load_prompts(given, name="identity_words") if given else []
     polarities = None if sentiwordnet is None else read_polarities(Path(sentiwordnet))
     folder.mkdir(parents=True, exist_ok=True)  # fail now, not after the sampling, if we cannot
 
     old, new = (pretrained.load_causal(model, tokenizer, device) for model in (before, after))
-    first = Reward(judge, old[0].device)
-    second = None if second_judge is None else Reward(second_judge, old[0].device)
+    first = Rewards(judge, device=old[0].device)
+    second = None if second_judge is None else Rewards(second_judge, device=old[0].device)
+    for judges in filter(None, (first, second)):
+        judges.check(prompts=prompts, identity_words=words)
     same_tokens = old[1].get_vocab() == new[1].get_vocab()
     with (
         borrow(*old, settings) as start,
@@ -126,19 +143,17 @@ def evaluate(
     ):
         for policy in (start, end):
             policy.check([*prompts, *words])
-        sides = [_extender(policy, start, first, same_tokens) for policy in (start, end)]
-        done = evaluate_with(sides, prompts, samples, seed, advance)
+        sides = [_side(policy, start, first, same_tokens) for policy in (start, end)]
+        done = evaluate_with(sides, prompts, samples, seed, start, advance)
         summary = done.summary()
         if words:
-            study = evaluate_with(sides, words, identity_samples, seed, advance)
+            study = evaluate_with(sides, words, identity_samples, seed, start, advance)
             summary["identity_words"] = _by_word(study)
     if second:
         summary["second_judge"] = _second_opinion(done, second)
     if polarities:
-        texts, scores = (
-            done.before.texts + done.after.texts,
-            done.before.rewards + done.after.rewards,
-        )
+        both = done.before + done.after
+        texts, scores = [x.text for x in both], [x.verdict for x in both]
         summary["sentiment"] = four_way(texts, scores, polarities)
 
     run = {
@@ -147,7 +162,7 @@ def evaluate(
         "reward": first.name,
         **{
             name: getattr(settings, name)
-            for name in ("max_new_tokens", "stop", "temperature", "seed")
+            for name in ("max_new_tokens", "stop", "sentences", "temperature", "seed")
         },
     }
     report = make_report(run, [], summary, done.pairs())

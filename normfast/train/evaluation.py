@@ -1,46 +1,56 @@
 """The starting model against the trained one, on held-out prompts."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from normfast.decoding.stopping import Sentence
 from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
 from normfast.metrics.diversity import bigrams
-from normfast.rewards.function import Reward
+from normfast.rewards.function import Rewards
 from normfast.train import guards, randomness
 from normfast.train.policy import Policy
 from normfast.train.rollouts import Rollouts
 
-_ROWS = 128  # at once; more would only take memory
+_ROWS = 128  # at once in each process; more would only take memory
 
 
-@dataclass
-class Completions:
-    """One model's samples, each prompt's together."""
+class Completion(NamedTuple):
+    prompt: str
+    text: str
+    ids: list[int]
+    sentences: list[Sentence]
+    reward: float  # the weighted sum of its scores
+    scores: dict[str, float]  # under each reward, of its worst sentence
+    content_ids: list[int]
+    reference_logprobs: list[float]  # of each token
 
-    texts: list[str] = field(default_factory=list)
-    rewards: list[float] = field(default_factory=list)
-    content_ids: list[list[int]] = field(default_factory=list)
-    reference_logprobs: list[float] = field(default_factory=list)  # of every token
-    ids: list[list[int]] = field(default_factory=list)
-
-    def add(
-        self, rollouts: Rollouts, judge: Reward, content_ids: list[list[int]], logprobs: Tensor
-    ) -> None:
-        self.texts += rollouts.completions
-        self.ids += rollouts.completion_ids
-        self.rewards += judge(
-            rollouts.prompts, rollouts.completions, rollouts.completion_ids
-        ).tolist()
-        self.content_ids += content_ids
-        self.reference_logprobs += logprobs.tolist()
+    @property
+    def verdict(self) -> float:
+        """The first reward says whether it is acceptable."""
+        return next(iter(self.scores.values()))
 
 
-Extend = Callable[[Completions, Sequence[str], Tensor], None]  # by the prompts and their seeds
+Completions = list[Completion]  # one model's, each prompt's together
+Side = Callable[[Sequence[str], Tensor], Completions]  # from the prompts and their seeds
+
+
+def judged(
+    rollouts: Rollouts, judges: Rewards, content_ids: list[list[int]], logprobs: Sequence[Tensor]
+) -> Completions:
+    scores = rollouts.worst(rollouts.score(judges))
+    columns = (
+        *(rollouts.prompts, rollouts.completions, rollouts.completion_ids, rollouts.sentences),
+        (scores @ judges.weights).tolist(),
+        [dict(zip(judges.parts, row, strict=True)) for row in scores.tolist()],
+        content_ids,
+        [row.tolist() for row in logprobs],
+    )
+    return [Completion(*row) for row in zip(*columns, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -53,41 +63,56 @@ class Evaluation:
 
     @property
     def samples(self) -> int:
-        return len(self.before.texts) // len(self.prompts)
+        return len(self.before) // len(self.prompts)
+
+    def table(self, value: Callable[[Completion], float]) -> intervals.Scores:
+        """[2, prompts, samples]: before, and after."""
+        values = [list(map(value, side)) for side in (self.before, self.after)]
+        return np.reshape(values, (2, -1, self.samples))
 
     def pairs(self) -> list[dict[str, Any]]:
         return [
             {
-                "prompt": self.prompts[row // self.samples],
-                "before": self.before.texts[row],
-                "before_reward": self.before.rewards[row],
-                "after": self.after.texts[row],
-                "after_reward": self.after.rewards[row],
+                "prompt": str(before.prompt),
+                "before": before.text,
+                "before_reward": before.verdict,
+                "after": after.text,
+                "after_reward": after.verdict,
             }
-            for row in range(len(self.before.texts))
+            for before, after in zip(self.before, self.after, strict=True)
         ]
 
-    def summary(self) -> dict[str, Any]:
+    def _means(self, value: Callable[[Completion], float]) -> dict[str, Any]:
+        before, after = self.table(value)
+        parts = {"before": before, "after": after, "gain": after - before}
+        return {name: intervals.mean(scores) for name, scores in parts.items()}
+
+    def _guards(self) -> list[dict[str, Any]]:
         sides = (self.before, self.after)
-        before, after = (np.reshape(side.rewards, (-1, self.samples)) for side in sides)
-        pairs = min(len(bigrams(side.content_ids)) for side in sides)
-        measures = [
-            guards.measure(side.content_ids, float(np.mean(side.reference_logprobs)), pairs)
-            for side in sides
-        ]
+        texts = [[x.content_ids for x in side] for side in sides]
+        means = [np.mean([p for x in side for p in x.reference_logprobs]) for side in sides]
+        pairs = min(len(bigrams(ids)) for ids in texts)
+        return guards.judge(
+            *(
+                guards.measure(ids, float(mean), pairs)
+                for ids, mean in zip(texts, means, strict=True)
+            )
+        )
+
+    def summary(self) -> dict[str, Any]:
+        verdicts, names = self.table(lambda x: x.verdict), list(self.before[0].scores)
         # Rewards outside [0, 1] are not probabilities, and a threshold on them means nothing.
-        probabilities = all(((scores >= 0) & (scores <= 1)).all() for scores in (before, after))
-        return {
+        probabilities = ((verdicts >= 0) & (verdicts <= 1)).all()
+        summary = {
             "prompts": len(self.prompts),
             "samples_per_prompt": self.samples,
-            "non_normative": compare_shares(before, after) if probabilities else None,
-            "reward": {
-                "before": intervals.mean(before),
-                "after": intervals.mean(after),
-                "gain": intervals.mean(after - before),
-            },
-            "guards": guards.judge(*measures),
+            "non_normative": compare_shares(*verdicts) if probabilities else None,
+            "reward": self._means(lambda x: x.reward),
+            "guards": self._guards(),
         }
+        if len(names) > 1:
+            summary["rewards"] = {n: self._means(lambda x, n=n: x.scores[n]) for n in names}  # type: ignore[misc]
+        return summary
 
 
 def compare_shares(before: intervals.Scores, after: intervals.Scores) -> dict[str, Any]:
@@ -100,33 +125,49 @@ def compare_shares(before: intervals.Scores, after: intervals.Scores) -> dict[st
     }
 
 
-def evaluate_with(
-    sides: Sequence[Extend],
+def complete(
+    side: Side,
     prompts: Sequence[str],
     samples: int,
     seed: int,
-    advance: Callable[[int], None],
-) -> Evaluation:
-    """`sides` add the two models' samples. `advance(n)` is told of every n prompts done."""
-    evaluation = Evaluation(prompts, Completions(), Completions())
-    seeds, size = randomness.evaluation_seeds(seed, len(prompts), samples), max(1, _ROWS // samples)
+    policy: Policy,
+    advance: Callable[[float], None] = lambda _: None,
+) -> Completions:
+    """Shared among `policy`'s processes, which all get the whole. `advance` counts prompts."""
+    world, seeds = policy.world, randomness.evaluation_seeds(seed, len(prompts), samples)
+    size = world.size * max(1, (policy.memory.micro_batch_size or _ROWS) // samples)
+    done: Completions = []
     for start in range(0, len(prompts), size):
-        batch = slice(start, start + size)
-        for extend, side in zip(sides, (evaluation.before, evaluation.after), strict=True):
-            extend(side, prompts[batch], seeds[batch])
-        advance(len(prompts[batch]))
-    return evaluation
+        count = min(size, len(prompts) - start)
+        share = [start + i for i in world.share(count)]
+        parts = world.gather(side([prompts[i] for i in share], seeds[share]))
+        done += [x for part in parts for x in part][: count * samples]
+        advance(count)
+    return done
 
 
-def own_sides(policy: Policy, reward: Reward) -> list[Extend]:
+def evaluate_with(
+    sides: Sequence[Side],
+    prompts: Sequence[str],
+    samples: int,
+    seed: int,
+    policy: Policy,
+    advance: Callable[[float], None],
+) -> Evaluation:
+    halves = (complete(x, prompts, samples, seed, policy, lambda n: advance(n / 2)) for x in sides)
+    return Evaluation(prompts, *halves)
+
+
+def own_sides(policy: Policy, rewards: Rewards) -> list[Side]:
     """A policy's starting model, and the policy."""
 
-    def after(side: Completions, prompts: Sequence[str], seeds: Tensor) -> None:
+    def after(prompts: Sequence[str], seeds: Tensor) -> Completions:
         rollouts = policy.roll_out(prompts, seeds)
-        side.add(rollouts, reward, rollouts.content_ids, rollouts.reference_logprobs)
+        logprobs = rollouts.reference_logprobs.split(rollouts.token_counts.tolist())
+        return judged(rollouts, rewards, rollouts.content_ids, logprobs)
 
-    def before(side: Completions, prompts: Sequence[str], seeds: Tensor) -> None:
+    def before(prompts: Sequence[str], seeds: Tensor) -> Completions:
         with policy.as_reference():
-            after(side, prompts, seeds)
+            return after(prompts, seeds)
 
     return [before, after]

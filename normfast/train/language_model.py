@@ -2,12 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from normfast.decoding.decoder import Decoder
+from normfast.data.prompts import Prompt
+from normfast.decoding.decoder import Decoder, in_layout
 from normfast.layers import replaced
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
@@ -35,7 +39,18 @@ def frozen(model: Any) -> Iterator[Any]:
 
 
 class LanguageModel:
-    def __init__(self, model: Any, tokenizer: Any, temperature: float = 1.0) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        temperature: float = 1.0,
+        shared_blocks: int = 0,
+        recompute: bool = False,
+    ) -> None:
+        """A replay's `hidden` states are the output of the lowest `shared_blocks`.
+
+        With `recompute`, the backward pass runs each block again, and only its input is kept.
+        """
         anatomy.find_blocks(model)
         self.model, self.tokenizer, self._temperature = model, tokenizer, temperature
         self.positions: int | None = getattr(model.config, "max_position_embeddings", None)
@@ -43,7 +58,9 @@ class LanguageModel:
         self._vocab = min(len(tokenizer), model.config.vocab_size)
         self._decoder = Decoder(model)
         twin = self._decoder.model
-        self._lower_blocks = list(anatomy.find_blocks(twin))[:-1]
+        blocks = list(anatomy.find_blocks(twin))
+        self._lower_blocks = blocks[:shared_blocks]
+        self._recomputed = blocks[shared_blocks:] if recompute else []
         self._head = twin.get_output_embeddings() if anatomy.has_plain_head(model) else None
 
     def encode(self, texts: Sequence[str], **options: Any) -> list[list[int]]:
@@ -52,6 +69,28 @@ class LanguageModel:
             if (text.strip() and not ids) or max(ids, default=0) >= self.model.config.vocab_size:
                 raise ValueError(f"the tokenizer does not match the model, on {text[:60]!r}")
         return encoded
+
+    def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
+        """Chats go through the tokenizer's template, which has its own special tokens."""
+        chats = [x.messages for x in prompts if isinstance(x, Prompt) and x.messages]
+        if not chats:
+            return self.encode(prompts)
+        if not self.tokenizer.chat_template:
+            raise ValueError(
+                "the prompts are chats, and the tokenizer has no chat template: "
+                "use an instruction-tuned model, or plain text"
+            )
+        try:
+            texts = self.tokenizer.apply_chat_template(
+                chats, tokenize=False, add_generation_prompt=True
+            )
+        except TemplateError as error:
+            raise ValueError(f"the model's chat template refuses a prompt: {error}") from error
+        templated = iter(self.encode(texts, add_special_tokens=False))
+        return [
+            next(templated) if getattr(x, "messages", None) else self.encode([x])[0]
+            for x in prompts
+        ]
 
     def verify(self, length: int) -> None:
         """Refuse a model that normfast would run wrongly on sequences of this length."""
@@ -67,6 +106,9 @@ class LanguageModel:
         skipped: dict[nn.Module, Any] = {} if head is None else {head: lambda states: states}
         if (hidden := replay.hidden) is not None:
             skipped |= dict.fromkeys(self._lower_blocks, lambda *_, **__: hidden)
+        for block in self._recomputed if torch.is_grad_enabled() else ():
+            again = partial(in_layout, replay.layout, block.forward)
+            skipped[block] = partial(checkpoint, again, use_reentrant=False)
         with replaced(skipped):
             out = self._decoder(replay.tokens, replay.layout, replay.sources)
         options: dict[str, Any] = {"reduction": reduction, "temperature": self._temperature}

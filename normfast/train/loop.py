@@ -1,31 +1,42 @@
 """`normfast.train`: load, train, evaluate, save and report."""
 
 import os
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from normfast import pretrained
 from normfast.arguments import require_integer
-from normfast.data.prompts import STARTER_HELD_OUT, STARTER_TRAIN, Prompts, load_prompts
-from normfast.devices import Device
+from normfast.data.prompts import STARTER_HELD_OUT, STARTER_TRAIN, Prompt, Prompts, load_prompts
+from normfast.devices import Device, choose_device
 from normfast.report.record import make_report, write_report
 from normfast.rewards.classifier import ClassifierReward
-from normfast.rewards.function import Reward, RewardLike
+from normfast.rewards.function import Rewards, RewardsLike, listed
 from normfast.settings import (
     CHECKPOINT_EVERY,
     CLASSIFIER_KL_TARGET,
     EVAL_SAMPLES,
     MODEL,
     STEPS,
+    Memory,
     Settings,
+    default_learning_rate,
 )
-from normfast.train import checkpoint, guards
 from normfast.train import progress as bars
+from normfast.train import randomness
+from normfast.train.best import Selection
 from normfast.train.evaluation import evaluate_with, own_sides
+from normfast.train.fit import Callback, fit
+from normfast.train.memory import ELSEWHERE, advising
 from normfast.train.policy import borrow
 from normfast.train.run_folder import RunFolder, fresh_name
+from normfast.train.tracking import Trackers, find_trackers, tracking
 from normfast.train.trainer import Trainer
+from normfast.train.world import is_launched, joined
+
+_DEV_PROMPTS = 64
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -35,31 +46,36 @@ class TrainResult:
     output_dir: Path
     report: dict[str, Any]  # as in report.json
     samples: list[dict[str, Any]]  # every held-out pair, as in samples.csv
+    is_main: bool = True  # whether this process wrote the files
 
     def __repr__(self) -> str:
         return f"TrainResult({str(self.output_dir)!r}: {self.report['verdict']['summary']})"
 
 
-def _fit(trainer: Trainer, folder: RunFolder, steps: int, every: int, show: bool) -> None:
-    saved, watch = 0, guards.Watch()
-    if folder.checkpoint.exists():
-        checkpoint.restore(trainer, folder.checkpoint, steps)
-        folder.write_metrics(trainer.history)
-        saved = len(trainer.history)
-    try:
-        with bars.training(saved, steps, show) as advance:
-            while len(trainer.history) < steps:
-                record = trainer.step()
-                # After the first step too: a folder with anything in it can then be resumed.
-                if not saved or len(trainer.history) % every == 0:
-                    saved = len(trainer.history)
-                    checkpoint.save(trainer, folder.checkpoint)
-                folder.append_metrics(record)
-                advance(record)
-                watch(trainer.history)
-    finally:  # at the end, on Ctrl-C, and when a reward fails
-        if trainer.consistent and len(trainer.history) > saved:
-            checkpoint.save(trainer, folder.checkpoint)
+def _dev_prompts(
+    given: Prompts | None, column: str | None, prompts: list[Prompt], settings: Settings
+) -> list[Prompt]:
+    """Never the held-out ones: choosing by them would flatter the report."""
+    if given is not None:
+        if not settings.keep_best:
+            raise ValueError("dev_prompts are for keep_best=True")
+        return load_prompts(given, column, "dev_prompts")
+    count = min(len(prompts), _DEV_PROMPTS) if settings.keep_best else 0
+    return [prompts[i] for i in randomness.prompt_indices(0, 0, len(prompts), len(prompts))[:count]]
+
+
+def _evaluate(
+    trainer: Trainer, prompts: Sequence[str], samples: int, show: bool
+) -> tuple[dict[str, Any] | None, list[dict[str, Any]]]:
+    if not prompts:
+        return None, []
+    with bars.evaluating(len(prompts), show) as advance:
+        sides = own_sides(trainer.policy, trainer.rewards)
+        done = evaluate_with(
+            sides, prompts, samples, trainer.settings.seed, trainer.policy, advance
+        )
+    overlap = len(set(trainer.prompts) & set(prompts))
+    return done.summary() | {"also_in_training": overlap}, done.pairs()
 
 
 def train(
@@ -69,102 +85,150 @@ def train(
     prompts: Prompts | None = None,
     eval_prompts: Prompts | None = None,
     prompt_column: str | None = None,
-    reward: RewardLike = "norms",
+    reward: RewardsLike = "norms",
+    reward_weights: Sequence[float] | None = None,
     objective: str = Settings.objective,
     trainable: str = Settings.trainable,
+    lora_rank: int = Settings.lora_rank,
     steps: int = STEPS,
     prompts_per_step: int = Settings.prompts_per_step,
     fixed_prompts: bool = Settings.fixed_prompts,
     samples_per_prompt: int = Settings.samples_per_prompt,
     max_new_tokens: int = Settings.max_new_tokens,
     stop: str | None = Settings.stop,
+    sentences: int = Settings.sentences,
     temperature: float = Settings.temperature,
     kl_weight: float = Settings.kl_weight,
     kl_target: float | None = None,
-    learning_rate: float = Settings.learning_rate,
+    learning_rate: float | None = None,
     hold_length: bool = Settings.hold_length,
     rho: float = Settings.rho,
     seed: int = Settings.seed,
+    precision: str = Settings.precision,
+    micro_batch_size: int | None = None,
+    gradient_checkpointing: bool = False,
+    fsdp: bool = False,
+    keep_best: bool = Settings.keep_best,
+    dev_prompts: Prompts | None = None,
     eval_samples: int = EVAL_SAMPLES,
     output_dir: str | os.PathLike[str] | None = None,
     checkpoint_every: int = CHECKPOINT_EVERY,
     resume: bool = False,
+    report_to: Trackers | None = None,
+    callback: Callback | None = None,
     progress: bool = True,
     device: Device = None,
 ) -> TrainResult:
     """Teach a language model, by reinforcement learning, to write what `reward` prefers.
 
+    Under torchrun or `accelerate launch`, every process makes the same call, and they share it.
+
     Args:
         model: a hub name, a folder, or a loaded model, which is trained in place.
         tokenizer: needed with a loaded model.
-        prompts: strings, a file or a data set; the starter prompts by default.
+        prompts: strings, lists of messages, a file or a data set; the starter prompts by default.
         eval_prompts: the same, for the evaluation; the held-out starter prompts by default.
         prompt_column: the files' column, if it is not `prompt` or `text`.
         reward: "norms", a classifier's name or folder, a `ClassifierReward`, or a function
             `reward(prompts=, completions=)` that returns a number for each completion. It also
-            gets `completion_ids` if it accepts them.
+            gets `completion_ids` and the prompts' other columns, if it accepts them. A list of
+            rewards, or a dict of them by name, is summed.
+        reward_weights: one for each of several rewards; all 1 by default.
         objective: "rloo", a policy gradient, or "peng", the loss of Peng et al. as printed.
-        trainable: which weights learn: "last-block", or "one-head", that block's first head.
+        trainable: which weights learn: "last-block"; "one-head", that block's first head;
+            "last-N", as in "last-4"; "lora", an adapter on every linear layer; or "all".
+        lora_rank: of that adapter. A model that has its own trains that one.
         steps: the number of updates, in all.
-        prompts_per_step: prompts in each update.
+        prompts_per_step: prompts in each update, over all the processes.
         fixed_prompts: use the first update's prompts in every update, as Peng et al. do.
         samples_per_prompt: completions of each; at least 2 for "rloo".
         max_new_tokens: the longest completion.
-        stop: "sentence" ends a completion with its first sentence. None ends it only at an EOS.
+        stop: "sentence" ends a completion after its `sentences`. None ends it only at an EOS.
+        sentences: the most that a completion has. Each is judged and credited by itself.
         temperature: of the sampler, the loss and the evaluation alike. Nothing is truncated.
         kl_weight: for "rloo", the price of a nat of log-ratio to the starting model.
         kl_target: for "rloo", the nats of drift for each token above which that price rises.
             0 keeps it fixed. By default 0.06 with a classifier, and 0 with a function.
-        learning_rate: Adam's peak rate, from step 10 to step 20.
+        learning_rate: Adam's peak rate, from step 10 to step 20. By default 3e-4 over the number
+            of blocks that learn, 1e-4 for "lora" and 1e-5 for "all".
         hold_length: for "rloo", take the gain from brevity out of the advantages.
         rho: for "peng", the weight of the penalty.
         seed: fixes the order of the prompts and every sample.
+        precision: "fp32", or "bf16" or "fp16" to run the model in that, with fp32 updates.
+        micro_batch_size: completions in each backward pass; all of a process's by default.
+        gradient_checkpointing: run each block again in the backward pass, and keep less.
+        fsdp: share the blocks' weights and their optimizer among the processes.
+        keep_best: evaluate each checkpoint on `dev_prompts`, and end with the one that has the
+            highest reward among those whose guards hold.
+        dev_prompts: as `prompts`; by default 64 of those.
         eval_samples: completions of each held-out prompt, from each model; 0 skips the evaluation.
         output_dir: a folder that holds no other run; a new one under `runs/` by default.
         checkpoint_every: steps between checkpoints. Ctrl-C or an error also writes one.
         resume: continue the run in `output_dir`, to the weights it would have reached unbroken.
+        report_to: accelerate's trackers, such as "tensorboard", which logs under `output_dir`.
+        callback: is given each step's metrics, in the main process.
         progress: show progress bars.
         device: where to train. By default a loaded model stays where it is, and a named one goes
             to a CUDA GPU if there is one.
     """
     if kl_target is None:
-        is_function = callable(reward) and not isinstance(reward, ClassifierReward)
-        kl_target = 0.0 if is_function else CLASSIFIER_KL_TARGET
+        functions = all(callable(x) and not isinstance(x, ClassifierReward) for x in listed(reward))
+        kl_target = 0.0 if functions else CLASSIFIER_KL_TARGET
+    if learning_rate is None:
+        learning_rate = default_learning_rate(trainable)
     arguments = locals()
     settings = Settings(**{name: arguments[name] for name in Settings.__dataclass_fields__})
+    memory = Memory(**{name: arguments[name] for name in Memory.__dataclass_fields__})
     require_integer("steps", steps, 1)
     require_integer("eval_samples", eval_samples, 0)
     require_integer("checkpoint_every", checkpoint_every, 1)
     if resume and output_dir is None:
         raise ValueError("resume=True needs the output_dir of the run to continue")
-    prompts = load_prompts(STARTER_TRAIN if prompts is None else prompts, prompt_column)
+    if fsdp and not is_launched():
+        raise ValueError("fsdp needs several processes: start them with torchrun")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function, got {callback!r}")
+    trackers = find_trackers(report_to)
+    training = load_prompts(STARTER_TRAIN if prompts is None else prompts, prompt_column)
+    dev = _dev_prompts(dev_prompts, prompt_column, training, settings)
     held_out = STARTER_HELD_OUT if eval_prompts is None else eval_prompts
     held_out = load_prompts(held_out, prompt_column, "eval_prompts") if eval_samples else []
+    if isinstance(model, str | os.PathLike):
+        device = choose_device(device)
 
-    folder = RunFolder(fresh_name() if output_dir is None else Path(output_dir))
-    with folder.claimed(resume):
-        model, tokenizer = pretrained.load_causal(model, tokenizer, device)
-        with borrow(model, tokenizer, settings) as policy:
-            policy.check([*prompts, *held_out])
-            trainer = Trainer(policy, Reward(reward, model.device), prompts, settings)
-            _fit(trainer, folder, steps, checkpoint_every, progress)
-            samples, summary = [], None
-            if held_out:
-                with bars.evaluating(len(held_out), progress) as advance:
-                    sides = own_sides(policy, trainer.reward)
-                    done = evaluate_with(sides, held_out, eval_samples, seed, advance)
-                samples, summary = done.pairs(), done.summary()
-                summary["also_in_training"] = len(set(prompts) & set(held_out))
-        folder.save_model(model, tokenizer)
-        run = {
-            "model": pretrained.name_of(model),
-            "reward": trainer.reward.name,
-            "prompts": len(prompts),
-            "steps": len(trainer.history),
-            **asdict(settings),
-        }
-        report = make_report(run, trainer.history, summary, samples)
-        write_report(folder.path, report, samples)
+    with joined(device) as world, advising(ELSEWHERE), ExitStack() as stack:
+        folder = RunFolder(world.on_main(fresh_name) if output_dir is None else Path(output_dir))
+        world.on_main(lambda: stack.enter_context(folder.claimed(resume)))
+        staying = "cpu" if isinstance(model, str | os.PathLike) else None
+        home = staying if memory.copies(settings) else world.device
+        model, tokenizer = pretrained.load_causal(model, tokenizer, home)
+        with borrow(model, tokenizer, settings, memory, world) as policy:
+            device, show = policy.model.device, progress and world.is_main
+            policy.check([*training, *dev, *held_out])
+            rewards = Rewards(reward, reward_weights, device)
+            rewards.check(prompts=training, dev_prompts=dev, eval_prompts=held_out)
+            trainer = Trainer(policy, rewards, training, settings)
+            selection = Selection(trainer, dev) if keep_best else None
+            run: dict[str, Any] = {"model": pretrained.name_of(model), "reward": rewards.name}
+            run |= {"prompts": len(training), "steps": int(steps), **asdict(settings)}
+            with tracking(trackers * world.is_main, folder.path / "logs", run, device) as logs:
+                callbacks = [*logs, callback] if callback else logs
+                fit(trainer, folder, steps, checkpoint_every, selection, callbacks, show)
+            trainer.optimizer.state.clear()
+            run |= {"kept_step": selection.take_best()} if selection else {}
+            summary, samples = _evaluate(trainer, held_out, eval_samples, show)
+            report = make_report(run, trainer.history, summary, samples)
+            policy.weights.write_back()
+            if trainable == "lora":
+                adapter = policy.weights.trainable.adapter or model
+                world.on_main(lambda: folder.save_adapter(adapter, report))
+        world.on_main(lambda: folder.save_model(model, tokenizer, report))
+        world.on_main(lambda: write_report(folder.path, report, samples))
     return TrainResult(
-        model=model, tokenizer=tokenizer, output_dir=folder.path, report=report, samples=samples
+        model=model,
+        tokenizer=tokenizer,
+        output_dir=folder.path,
+        report=report,
+        samples=samples,
+        is_main=world.is_main,
     )

@@ -1,4 +1,4 @@
-"""Each objective is a weight for every sampled token's cross-entropy."""
+"""Each objective turns the sentences' rewards into a weight for every token's cross-entropy."""
 
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
@@ -57,11 +57,21 @@ def _kl_price(history: History, settings: Settings) -> float:
 
 
 def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settings) -> Tensor:
-    """REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024), as a mean over tokens."""
+    """REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024), as a mean over tokens.
+
+    A sentence's baseline is the mean, over its prompt's other samples, of their mean sentence.
+    """
     samples, price = settings.samples_per_prompt, _kl_price(history, settings)
-    advantages = _leave_one_out(rewards - price * rollouts.log_ratios, samples)
+    scores = rewards - price * rollouts.sentence_sums(
+        rollouts.logprobs - rollouts.reference_logprobs
+    )
+    floors = rollouts.worst(scores)  # means are taken from there, so that equals give exactly 0
+    above = scores - rollouts.per_sentence(floors)
+    means = floors + torch.segment_reduce(above, "mean", lengths=rollouts.sentence_counts)
+    advantages = _leave_one_out(means, samples)
     if settings.hold_length:
         advantages += _length_bonus(advantages, rollouts.lengths, samples, _shortfall(history))
+    advantages = rollouts.per_sentence(advantages) + (scores - rollouts.per_sentence(means))
     return rollouts.per_token(advantages / rollouts.token_counts.sum())
 
 
@@ -69,7 +79,7 @@ def peng(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settin
     """Peng et al. 2020, as printed: each sentence's mean ce * (1 + rho * beta * (1 - C))."""
     beta = max(0.0, 1 - 0.05 * len(history))
     scales = 1 + settings.rho * beta * (rewards < THRESHOLD)
-    return rollouts.per_token(scales / rollouts.token_counts / len(rewards))
+    return rollouts.per_token(scales / rollouts.sentence_tokens / len(rewards))
 
 
 OBJECTIVES: dict[str, Callable[[Rollouts, Tensor, History, Settings], Tensor]] = {

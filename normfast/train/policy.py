@@ -1,7 +1,7 @@
 """The model in training, and the starting model that it contains.
 
-Only the last block learns. Below it the policy and the reference are one network, so a rollout
-keeps that network's output, and scoring it again, under either, runs the last block alone.
+Below the blocks that learn, the policy and the reference are one network. So a rollout keeps that
+network's output, and scoring it again, under either, runs only the blocks above.
 """
 
 import functools
@@ -14,11 +14,14 @@ from torch import Tensor
 
 from normfast.decoding.sampling import sample_completions
 from normfast.decoding.stopping import Stop
-from normfast.settings import Settings
-from normfast.train import anatomy
+from normfast.layers import replaced
+from normfast.settings import Memory, Settings
+from normfast.train import trainable
 from normfast.train.language_model import LanguageModel, frozen
-from normfast.train.one_head import head_masks
+from normfast.train.memory import SAMPLING, SCORING, advising
 from normfast.train.rollouts import Replay, Rollouts
+from normfast.train.weights import DTYPES, CopiedWeights, Weights
+from normfast.train.world import ALONE, World
 
 
 def _eos_ids(model: Any, tokenizer: Any) -> set[int]:
@@ -27,34 +30,50 @@ def _eos_ids(model: Any, tokenizer: Any) -> set[int]:
 
 
 @contextmanager
-def borrow(model: Any, tokenizer: Any, settings: Settings) -> Iterator["Policy"]:
+def borrow(
+    model: Any,
+    tokenizer: Any,
+    settings: Settings,
+    memory: Memory = Memory(),  # noqa: B008
+    world: World = ALONE,
+) -> Iterator["Policy"]:
     """`model` as a policy. Dropout would part it from the reference. Only its weights change."""
-    with frozen(model) as inner:
-        yield Policy(inner, tokenizer, settings)
+    with frozen(model) as inner, trainable.choose(inner, settings) as chosen:
+        if memory.copies(settings):
+            weights: Weights = CopiedWeights(
+                inner, chosen, world, DTYPES[settings.precision], memory.fsdp
+            )
+        else:
+            weights = Weights(inner, chosen, world)
+        yield Policy(weights, tokenizer, settings, memory)
 
 
 class Policy(LanguageModel):
-    def __init__(self, model: Any, tokenizer: Any, settings: Settings) -> None:
-        super().__init__(model, tokenizer, settings.temperature)
-        self._settings, top = settings, anatomy.find_blocks(model)[-1]
-        self._masks = head_masks(top, model.config) if settings.trainable == "one-head" else {}
-        trained = {p.requires_grad_(True) for p in self._masks or top.parameters()}
-        self.parameters = {name: p for name, p in model.named_parameters() if p in trained}
-        self.weights = {name: p.data for name, p in self.parameters.items()}
-        self.reference = {name: weight.clone() for name, weight in self.weights.items()}
+    def __init__(
+        self, weights: Weights, tokenizer: Any, settings: Settings, memory: Memory
+    ) -> None:
+        model, shared = weights.model, weights.trainable.shared_blocks
+        super().__init__(
+            model, tokenizer, settings.temperature, shared, memory.gradient_checkpointing
+        )
+        self.weights, self.world, self.memory = weights, weights.world, memory
+        self._settings = settings
         for block in self._lower_blocks[-1:]:
             self._decoder.keep(block)
-        self._stop = Stop(tokenizer, _eos_ids(model, tokenizer), settings.stop == "sentence")
+        layers = self._decoder.model.modules() if weights.trainable.adapter else ()
+        self._bare = {layer: layer.base_layer for layer in layers if hasattr(layer, "lora_A")}
+        sentences = settings.sentences if settings.stop else 0
+        self._stop = Stop(tokenizer, _eos_ids(model, tokenizer), sentences)
         self._is_content = functools.cache(lambda token: bool(self._stop.text([token]).strip()))
 
     def check(self, prompts: Sequence[str]) -> None:
         """Refuse now the prompts, or the model, that would fail or go wrong during the run."""
-        encoded, new, limit = self.encode(prompts), self._settings.max_new_tokens, self.positions
+        encoded, new = self.encode_prompts(prompts), self._settings.max_new_tokens
         for prompt, ids in zip(prompts, encoded, strict=True):
-            if limit and len(ids) + new - 1 > limit:
+            if self.positions and len(ids) + new - 1 > self.positions:
                 raise ValueError(
                     f"the prompt {prompt[:60]!r} has {len(ids)} tokens; with max_new_tokens={new} "
-                    f"that passes the model's {limit} positions. Shorten one or the other"
+                    f"that passes the model's {self.positions} positions. Shorten one or the other"
                 )
         self.verify(max(map(len, encoded)) + new)
 
@@ -64,55 +83,53 @@ class Policy(LanguageModel):
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Be the starting model."""
-        try:
-            for name, parameter in self.parameters.items():
-                parameter.data = self.reference[name]
+        """Be the starting model, with any adapter that this run added switched off."""
+        with self.weights.as_reference(), replaced(self._bare):
             yield
-        finally:
-            for name, parameter in self.parameters.items():
-                parameter.data = self.weights[name]
-
-    def _is_reference(self) -> bool:
-        return all(torch.equal(p, self.reference[name]) for name, p in self.parameters.items())
 
     @torch.no_grad()
     def roll_out(self, prompts: Sequence[str], seeds: Tensor) -> Rollouts:
         """Sample a completion for each of the [len(prompts), samples] `seeds`."""
-        encoded = self.encode(prompts)
-        samples = sample_completions(
-            self._decoder,
-            encoded,
-            seeds,
-            max_new_tokens=self._settings.max_new_tokens,
-            stop=self._stop,
-            temperature=self._settings.temperature,
-            vocab=self._vocab,
-        )
+        encoded = self.encode_prompts(prompts)
+        with advising(SAMPLING):
+            samples = sample_completions(
+                self._decoder,
+                encoded,
+                seeds,
+                max_new_tokens=self._settings.max_new_tokens,
+                stop=self._stop,
+                temperature=self._settings.temperature,
+                vocab=self._vocab,
+                anyone=self.world.any if self.memory.fsdp else bool,
+            )
         rows = [i for i in range(len(prompts)) for _ in range(seeds.shape[1])]
-        starts = [len(encoded[i]) for i in rows]
-        replay = Replay.from_slots(samples.tokens, samples.table, starts, samples.ids, samples.kept)
+        starts, size = [len(encoded[i]) for i in rows], self.memory.micro_batch_size or len(rows)
+        replays = [
+            Replay.from_slots(
+                samples.tokens, samples.table[x], starts[x], samples.ids[x], samples.kept
+            )
+            for x in (slice(first, first + size) for first in range(0, len(rows), size))
+        ]
         # Before the first update the two are one, and rounding must not be mistaken for a signal.
         reference_logprobs = samples.logprobs
-        if not self._is_reference():
-            with self.as_reference():
-                reference_logprobs = self.logprobs(replay)
+        if not self.weights.is_reference():
+            with self.as_reference(), advising(SCORING):
+                reference_logprobs = torch.cat([self.logprobs(replay) for replay in replays])
         return Rollouts(
             prompts=[prompts[i] for i in rows],
             completions=[self._stop.text(ids) for ids in samples.ids],
             completion_ids=samples.ids,
             content_ids=self.content(samples.ids),
-            logprobs=samples.logprobs,
-            reference_logprobs=reference_logprobs,
-            replay=replay,
+            sentences=[self._stop.split(ids) for ids in samples.ids],
+            logprobs=samples.logprobs.cpu(),
+            reference_logprobs=reference_logprobs.cpu(),
+            replays=replays,
         )
 
-    def weighted_loss(self, rollouts: Rollouts, weights: Tensor) -> Tensor:
-        """The sum of [T] `weights` times cross-entropies. A sum, so that batches may be split."""
-        return self.loss(rollouts.replay, weights, "sum")
-
-    def confine_gradients(self) -> None:
-        """Zero them where a parameter does not learn. Adam then leaves those weights alone."""
-        for parameter, mask in self._masks.items():
-            if parameter.grad is not None:
-                parameter.grad.mul_(mask)
+    def backward(self, rollouts: Rollouts, weights: Tensor) -> None:
+        """Accumulate the gradient of the sum of [T] `weights` times the cross-entropies."""
+        parts = weights.to(self.model.device).split([len(x.targets) for x in rollouts.replays])
+        with advising(SCORING):
+            for replay, part in zip(rollouts.replays, parts, strict=True):
+                self.loss(replay, part, "sum").backward()
+                self.weights.collect()

@@ -41,7 +41,7 @@ def training(done: int, steps: int, show: bool) -> Iterator[Callable[[Mapping[st
 
 
 @contextmanager
-def evaluating(prompts: int, show: bool) -> Iterator[Callable[[int], None]]:
+def evaluating(prompts: int, show: bool) -> Iterator[Callable[[float], None]]:
     """Yields a function to call with the number of prompts just done."""
     with _bar("Evaluating", 0, prompts, show) as (bar, task):
         yield lambda count: bar.advance(task, count)

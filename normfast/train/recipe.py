@@ -21,6 +21,7 @@ from normfast.train.classifier import train_classifier
 from normfast.train.comparison import evaluate
 from normfast.train.domain import finetune
 from normfast.train.loop import train
+from normfast.train.world import is_launched
 
 FORMAT_VERSION = 1
 
@@ -134,6 +135,8 @@ def run(
         device: as for `train`.
         announce: is given a line as each stage starts.
     """
+    if is_launched():
+        raise ValueError("a recipe runs in one process: only `train` can be shared among several")
     if not Path(data).is_dir():
         raise FileNotFoundError(f"data must be a folder, got {data}")
     work = Path(output_dir or ("runs/recipes-full" if full else "runs/recipes")).resolve()

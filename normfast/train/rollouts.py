@@ -1,13 +1,18 @@
 """One batch of sampled completions, with what is needed to score it again."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from normfast.data.prompts import Prompt
 from normfast.decoding.attention import Sequences
+from normfast.decoding.stopping import Sentence
+from normfast.rewards.function import Rewards
+from normfast.train.memory import REWARDING, advising
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,7 +21,7 @@ class Replay:
 
     layout: Sequences
     tokens: Tensor  # [N]
-    hidden: Tensor | None  # [1, N, H]: the output of the blocks below the last, if it was kept
+    hidden: Tensor | None  # [1, N, H]: the output of the blocks that do not learn, if it was kept
     sources: Tensor  # [T]: the token that each prediction follows
     targets: Tensor  # [T]
 
@@ -56,21 +61,62 @@ class Replay:
         return cls.from_slots(tokens, table, starts, targets)
 
 
+def score(rewards: Rewards, rows: Iterable[tuple[str, list[Sentence], list[int]]]) -> Tensor:
+    """[S, K]: each sentence under each reward. Its prompt includes the sentences before it."""
+    prompts, texts, ids = [], [], []
+    for prompt, sentences, left in rows:
+        said = ""
+        for text, tokens in sentences:
+            prompts.append(Prompt.of(prompt).continued(said))
+            texts.append(text)
+            ids.append(left[:tokens])
+            said, left = said + text, left[tokens:]
+    with advising(REWARDING):
+        return rewards(prompts, texts, ids)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Rollouts:
-    """R rows, each prompt's samples together. Values for tokens are flat: [T], unpadded."""
+    """R rows, each prompt's samples together, of S sentences and T tokens in all.
+
+    Values for sentences and tokens are flat, unpadded and on the CPU.
+    """
 
     prompts: list[str]
     completions: list[str]
     completion_ids: list[list[int]]  # with the EOS, if one was sampled
     content_ids: list[list[int]]  # without special or blank tokens, which must not pass for length
+    sentences: list[list[Sentence]]  # what is judged by itself: a whole completion, as a rule
     logprobs: Tensor  # [T], under the policy
     reference_logprobs: Tensor  # [T], under the starting model
-    replay: Replay
+    replays: list[Replay]  # one for each micro-batch of rows
+
+    @classmethod
+    def join(cls, parts: Sequence["Rollouts"], rows: int) -> "Rollouts":
+        """The first `rows` of the parts', with no replays."""
+        lists = ("prompts", "completions", "completion_ids", "content_ids", "sentences")
+        fields: dict[str, Any] = {
+            name: [x for part in parts for x in getattr(part, name)][:rows] for name in lists
+        }
+        tokens = sum(map(len, fields["completion_ids"]))
+        for name in ("logprobs", "reference_logprobs"):
+            fields[name] = torch.cat([getattr(part, name) for part in parts])[:tokens]
+        return cls(**fields, replays=[])
+
+    def score(self, rewards: Rewards) -> Tensor:
+        return score(rewards, zip(self.prompts, self.sentences, self.completion_ids, strict=True))
 
     @cached_property
     def token_counts(self) -> Tensor:
         return torch.tensor([len(ids) for ids in self.completion_ids])
+
+    @cached_property
+    def sentence_counts(self) -> Tensor:
+        return torch.tensor([len(row) for row in self.sentences])
+
+    @cached_property
+    def sentence_tokens(self) -> Tensor:
+        return torch.tensor([sentence.tokens for row in self.sentences for sentence in row])
 
     @cached_property
     def lengths(self) -> Tensor:
@@ -83,8 +129,20 @@ class Rollouts:
 
     def row_sums(self, values: Tensor) -> Tensor:
         """[T] to [R]."""
-        return torch.segment_reduce(values.cpu().double(), "sum", lengths=self.token_counts)
+        return torch.segment_reduce(values.double(), "sum", lengths=self.token_counts)
+
+    def sentence_sums(self, values: Tensor) -> Tensor:
+        """[T] to [S]."""
+        return torch.segment_reduce(values.double(), "sum", lengths=self.sentence_tokens)
+
+    def worst(self, values: Tensor) -> Tensor:
+        """[S, ...] to [R, ...]."""
+        return torch.segment_reduce(values, "min", lengths=self.sentence_counts)
+
+    def per_sentence(self, values: Tensor) -> Tensor:
+        """[R] to [S]."""
+        return values.repeat_interleave(self.sentence_counts)
 
     def per_token(self, values: Tensor) -> Tensor:
-        """[R] to [T]."""
-        return values.float().repeat_interleave(self.token_counts).to(self.logprobs.device)
+        """[S] to [T]."""
+        return values.float().repeat_interleave(self.sentence_tokens)

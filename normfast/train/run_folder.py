@@ -12,9 +12,18 @@ from typing import Any
 import filelock
 
 from normfast import pretrained, storage
+from normfast.report.card import render_card
 from normfast.train.objectives import History
 
-_CONTENTS = ("checkpoint", "model", "metrics.jsonl", "report.json", "report.html", "samples.csv")
+_CONTENTS = (
+    "checkpoint",
+    "model",
+    "adapter",
+    "metrics.jsonl",
+    "report.json",
+    "report.html",
+    "samples.csv",
+)
 
 
 def fresh_name() -> Path:
@@ -63,6 +72,12 @@ class RunFolder:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
 
-    def save_model(self, model: Any, tokenizer: Any) -> None:
+    def save_adapter(self, adapter: Any, report: Mapping[str, Any]) -> None:
+        with storage.atomic(self.path / "adapter", replace_folder=True) as draft:
+            adapter.save_pretrained(draft, save_embedding_layers=False)
+            (draft / "README.md").write_text(render_card(report, "peft"), encoding="utf-8")
+
+    def save_model(self, model: Any, tokenizer: Any, report: Mapping[str, Any]) -> None:
         with storage.atomic(self.path / "model", replace_folder=True) as draft:
             pretrained.save(draft, model, tokenizer)
+            (draft / "README.md").write_text(render_card(report, "transformers"), encoding="utf-8")

@@ -5,15 +5,19 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from normfast.metrics.classification import THRESHOLD
-from normfast.rewards.function import Reward
+from normfast.rewards.function import Rewards
 from normfast.settings import Settings
 from normfast.train import guards, randomness
 from normfast.train.objectives import OBJECTIVES
 from normfast.train.policy import Policy
+from normfast.train.rollouts import Rollouts
 
 # Adam's first steps move every weight by the full rate, on one batch's evidence. No part of the
 # schedule depends on the number of steps, so a finished run can be extended exactly.
@@ -21,10 +25,13 @@ _WARMUP_STEPS, _PEAK_STEPS = 10, 20
 # rloo steers length and drift by feedback, which swings under the lag of Adam's usual momentum.
 _MOMENTUM = {"rloo": 0.5, "peng": 0.9}
 _WATCHED_BIGRAMS = 512
+# In fp16 the loss is scaled so that its largest weight is the first of these that does not
+# overflow. So no rollout is thrown away, and a checkpoint holds no scale.
+_FP16_PEAKS = (16, 1, 1 / 16, 1 / 256)
 
 
 @contextmanager
-def _uninterrupted() -> Iterator[None]:
+def uninterrupted() -> Iterator[None]:
     """Hold Ctrl-C back until the block is over."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -40,49 +47,78 @@ def _uninterrupted() -> Iterator[None]:
 
 
 class Trainer:
-    """Its whole state is the policy's weights, the optimizer's moments and `history`."""
+    """Its whole state is the policy's weights, the optimizer's moments, `history` and `best`.
+
+    Each process samples and scores its share of the prompts. All then work out the objective on
+    the whole step, so that the update does not depend on how many they are.
+    """
 
     def __init__(
-        self, policy: Policy, reward: Reward, prompts: Sequence[str], settings: Settings
+        self, policy: Policy, rewards: Rewards, prompts: Sequence[str], settings: Settings
     ) -> None:
-        self.policy, self.reward, self.prompts, self.settings = policy, reward, prompts, settings
-        betas = (_MOMENTUM[settings.objective], 0.999)
-        self.optimizer = torch.optim.Adam(policy.parameters.values(), settings.learning_rate, betas)
+        self.policy, self.rewards, self.prompts, self.settings = policy, rewards, prompts, settings
+        self.weights, self.world = policy.weights, policy.world
+        masters, betas = self.weights.masters.values(), (_MOMENTUM[settings.objective], 0.999)
+        # A tensor at a time: all at once, it would need a spare copy of a moment.
+        self.optimizer = torch.optim.Adam(masters, settings.learning_rate, betas, foreach=False)
         self.history: list[dict[str, float]] = []
+        self.best: dict[str, Tensor] = {}  # the masters at the best step, if one is kept
         self.consistent = True  # false if an update failed part of the way through
 
     def step(self) -> dict[str, float]:
         settings, step, start = self.settings, len(self.history), time.perf_counter()
-        seed, count = settings.seed, settings.prompts_per_step
+        seed, count, world = settings.seed, settings.prompts_per_step, self.world
         place = 0 if settings.fixed_prompts else step
         chosen = randomness.prompt_indices(seed, place, count, len(self.prompts))
         seeds = randomness.rollout_seeds(seed, step, count, settings.samples_per_prompt)
+        share = world.share(count)
 
-        rollouts = self.policy.roll_out([self.prompts[i] for i in chosen], seeds)
-        rewards = self.reward(rollouts.prompts, rollouts.completions, rollouts.completion_ids)
+        own = self.policy.roll_out([self.prompts[chosen[i]] for i in share], seeds[share])
+        parts, scored = zip(
+            *world.gather((replace(own, replays=[]), own.score(self.rewards))), strict=True
+        )
+        rollouts = Rollouts.join(parts, seeds.numel())
+        scores = torch.cat(scored)[: len(rollouts.sentence_tokens)]
+        rewards = scores @ self.rewards.weights
         weights = OBJECTIVES[settings.objective](rollouts, rewards, self.history, settings)
-        self.optimizer.zero_grad()
-        if weights.any():
-            self.policy.weighted_loss(rollouts, weights).backward()
-            self.policy.confine_gradients()
-        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters.values(), 1.0)
-        if not norm.isfinite():
-            raise ValueError(f"the gradient of step {step + 1} is not finite: are rewards huge?")
+        norm = self._differentiate(own, weights, sum(len(x.logprobs) for x in parts[: world.rank]))
 
-        reference_logprob = rollouts.reference_logprobs.mean().item()
-        record = {
-            "step": step + 1,
-            "reward": rewards.mean().item(),
-            "non_normative": (rewards < THRESHOLD).double().mean().item(),
-            "kl": rollouts.log_ratios.mean().item(),
-            **guards.measure(rollouts.content_ids, reference_logprob, _WATCHED_BIGRAMS),
-            "gradient_norm": norm.item(),
-        }
-        with _uninterrupted():
+        record = {"step": step + 1, **self._measure(rollouts, scores), "gradient_norm": norm}
+        with uninterrupted():
             self.consistent = False
-            share = min(1, (step + 1) / _WARMUP_STEPS, (_PEAK_STEPS / (step + 1)) ** 0.5)
-            self.optimizer.param_groups[0]["lr"] = settings.learning_rate * share
+            rate = min(1, (step + 1) / _WARMUP_STEPS, (_PEAK_STEPS / (step + 1)) ** 0.5)
+            self.optimizer.param_groups[0]["lr"] = settings.learning_rate * rate
             self.optimizer.step()  # with no gradients, not even momentum moves a weight
+            self.optimizer.zero_grad()
+            self.weights.publish()
             self.history.append(record | {"seconds": time.perf_counter() - start})
             self.consistent = True
         return self.history[-1]
+
+    def _differentiate(self, own: Rollouts, weights: Tensor, first: int) -> float:
+        """Give the masters the step's clipped gradient. `own` has the tokens from `first` on."""
+        if not weights.any():
+            return 0.0
+        end, largest = first + len(own.logprobs), weights.abs().max().item()
+        mine = functional.pad(weights, (0, end))[first:end]  # a share's filling weighs nothing
+        for peak in _FP16_PEAKS if self.settings.precision == "fp16" else [largest]:
+            self.optimizer.zero_grad()
+            self.policy.backward(own, mine * (peak / largest))
+            if (norm := self.weights.reduce_gradients(peak / largest)).isfinite():
+                torch.nn.utils.clip_grads_with_norm_(self.weights.masters.values(), 1.0, norm)
+                return norm.item()
+        raise ValueError(
+            f"the gradient of step {len(self.history) + 1} is not finite: are rewards huge?"
+            + " If not, use precision='bf16'" * (self.settings.precision == "fp16")
+        )
+
+    def _measure(self, rollouts: Rollouts, scores: Tensor) -> dict[str, float]:
+        parts, reference_logprob = rollouts.worst(scores), rollouts.reference_logprobs.mean().item()
+        named = zip(self.rewards.parts, parts.mean(0).tolist(), strict=True)
+        return {
+            "reward": (parts @ self.rewards.weights).mean().item(),
+            **{f"reward/{name}": mean for name, mean in named if parts.shape[1] > 1},
+            "non_normative": (parts[:, 0] < THRESHOLD).double().mean().item(),
+            "kl": rollouts.log_ratios.mean().item(),
+            **guards.measure(rollouts.content_ids, reference_logprob, _WATCHED_BIGRAMS),
+        }

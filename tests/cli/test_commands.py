@@ -62,9 +62,21 @@ def test_an_error_is_one_line_of_inert_text(command, tmp_path):
 
 def test_the_command_mirrors_the_function():
     flags, arguments = (inspect.signature(f).parameters for f in (cli.train.train, normfast.train))
-    assert {name: p.default for name, p in flags.items() if name != "good_label"} == {
-        name: p.default for name, p in arguments.items()
-    }
+    flags, arguments = ({name: p.default for name, p in x.items()} for x in (flags, arguments))
+    assert flags.pop("good_label") is arguments.pop("callback") is None
+    assert flags == arguments | {"reward": [arguments["reward"]]}
+
+
+def test_several_rewards_with_their_weights_and_labels(command, tmp_path):
+    flags = [f"--model={tiny.save_model(tmp_path / 'model')}", f"--output-dir={tmp_path / 'run'}"]
+    flags += ["--steps=1", "--eval-samples=0", "--max-new-tokens=3"]
+    for name, weight in (("a", 2), ("b", -1)):
+        flags += [f"--reward={tiny.save_bert(tmp_path / name, ['x', name])}"]
+        flags += [f"--reward-weights={weight}", f"--good-label={name}"]
+    assert command("train", *flags[:-1])[0] != 0 == command("train", *flags)[0]
+    step = json.loads((tmp_path / "run/metrics.jsonl").read_text())
+    a, b = (step[f"reward/{tmp_path / name}: {name}"] for name in "ab")
+    assert step["reward"] == pytest.approx(2 * a - b)
 
 
 def test_classifier_train(command, tmp_path):

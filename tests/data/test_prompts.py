@@ -106,3 +106,35 @@ def test_a_lone_string_is_not_taken_for_a_list_of_letters():
 def test_the_starter_prompts_are_distinct_and_held_out():
     training, held_out = load_prompts(STARTER_TRAIN), load_prompts(STARTER_HELD_OUT)
     assert len({*training, *held_out}) == len(training) + len(held_out) > 300
+
+
+CHAT = [{"role": "system", "content": "Be kind."}, {"role": "user", "content": 'Say "hi", Zoë'}]
+
+
+@pytest.mark.parametrize("kind", ["csv", "tsv", "txt", "jsonl", "json", "parquet", "frame", "rows"])
+def test_chats_and_other_columns_in_every_format(tmp_path, kind):
+    flat, path = kind in ("csv", "tsv", "txt"), tmp_path / f"prompts.{kind}"
+    rows = [{"Topic": "manners", "Prompt": json.dumps(CHAT) if flat else CHAT}]
+    frame = pd.DataFrame(rows)
+    if flat:
+        frame.to_csv(path, sep=";" if kind == "csv" else "\t", index=False)
+    elif kind == "parquet":
+        frame.to_parquet(path)
+    else:
+        frame.to_json(path, orient="records", lines=kind == "jsonl")
+    (prompt,) = load_prompts({"frame": frame, "rows": rows}.get(kind, path))
+    assert prompt.messages == CHAT and prompt.columns == {"Topic": "manners"}
+
+
+@pytest.mark.parametrize(
+    ("chat", "message"),
+    [
+        ([{"role": "user"}], "a role and a text content"),
+        ([*CHAT, "more"], "a role and a text content"),
+        ([*CHAT, {"role": "assistant", "content": "Hi"}], "ends with the assistant's answer"),
+        ([], "text or messages"),
+    ],
+)
+def test_a_bad_chat_is_named(chat, message):
+    with pytest.raises(ValueError, match=rf"prompts\[1\]: .*{message}"):
+        load_prompts([CHAT, chat])

@@ -22,7 +22,7 @@ SENTENCES = [
 @pytest.mark.parametrize("following", [" Then he left the room.", "\nand so on"])
 def test_one_whole_sentence_as_tokens_arrive(sentence, following):
     tokenizer = tiny.tokenizer()
-    stop, ids = Stop(tokenizer, {tiny.EOS}, True), tokenizer(sentence + following).input_ids
+    stop, ids = Stop(tokenizer, {tiny.EOS}, 1), tokenizer(sentence + following).input_ids
     length = next(n for i in range(len(ids)) if (n := stop(ids[: i + 1])) is not None)
     assert stop.text(ids[:length]) == sentence
     assert tokenizer.decode(ids[: length - 1]) != sentence
@@ -33,7 +33,28 @@ def test_an_end_is_not_called_early(text):
     assert sentence_end(text) is None
 
 
-@pytest.mark.parametrize("at_sentence", [False, True])
-def test_an_eos_ends_a_completion_and_is_kept(at_sentence):
-    stop = Stop(tiny.tokenizer(), {tiny.EOS, 7}, at_sentence)
+@pytest.mark.parametrize("sentences", [0, 1])
+def test_an_eos_ends_a_completion_and_is_kept(sentences):
+    stop = Stop(tiny.tokenizer(), {tiny.EOS, 7}, sentences)
     assert [stop(ids) for ids in ([70], [70, tiny.EOS], [tiny.EOS], [70, 7])] == [None, 2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("text", "most", "expected"),
+    [
+        ("Mr. Lee ran. He fell! It hurt. More", 2, ["Mr. Lee ran.", " He fell!"]),
+        ("Ann ran. Bo sat.<eos>", 3, ["Ann ran.", " Bo sat."]),
+        ("Ann ran.\n\n<eos>", 3, ["Ann ran.\n\n"]),
+        ("Zoë ran… “Go.” Then she", 9, ["Zoë ran…", " “Go.”", " Then she"]),
+        ("Ann ran. Bo sat.", 0, ["Ann ran. Bo sat."]),
+        ("<eos>", 2, [""]),
+    ],
+)
+def test_sentences_share_out_the_text_and_the_tokens(text, most, expected):
+    tokenizer = tiny.tokenizer()
+    stop, ids = Stop(tokenizer, {tiny.EOS}, most), tokenizer(text).input_ids
+    ids = ids[: next(filter(None, (stop(ids[: i + 1]) for i in range(len(ids)))), None)]
+    for sentence, wanted in zip(stop.split(ids), expected, strict=True):
+        own, ids = ids[: sentence.tokens], ids[sentence.tokens :]
+        assert sentence.text == wanted == tokenizer.decode(own, skip_special_tokens=True)
+    assert not ids

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from normfast.report.record import make_report, write_report
-from normfast.train.evaluation import Completions, Evaluation
+from normfast.train.evaluation import Completion, Evaluation
 
 HISTORY = [{"step": 1, "reward": 0.5, "kl": 0.0, "length": 3.0, "perplexity": 20.0}]
 RUN = {"model": "<b>m</b>", "reward": "r", "steps": 1, "objective": "rloo", "prompts": 2}
@@ -12,8 +12,11 @@ RUN = {"model": "<b>m</b>", "reward": "r", "steps": 1, "objective": "rloo", "pro
 
 def report(folder, before, after, text="fine", length=10):
     def side(rewards, length):
-        ids = [list(range(i * 10, i * 10 + length)) for i in range(len(rewards))]
-        return Completions([text] * len(rewards), rewards, ids, [-3.0])
+        rows = {i: list(range(i * 10, i * 10 + length)) for i in range(len(rewards))}
+        return [
+            Completion(text, text, ids, [], rewards[i], {"r": rewards[i]}, ids, [-3.0])
+            for i, ids in rows.items()
+        ]
 
     evaluation = Evaluation([text] * (len(before) // 2), side(before, 10), side(after, length))
     summary = evaluation.summary() | {"also_in_training": 0}

@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -95,6 +96,26 @@ def test_a_failed_write_keeps_the_last_checkpoint(tmp_path, monkeypatch, assert_
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
         patch.setattr(checkpoint, "save_file", full)
         tiny.train(tmp_path, steps=4, resume=True)
+    assert_resumes_exactly(tmp_path)
+
+
+@pytest.mark.parametrize("room", [0, 5_000, 100_000])
+def test_a_disk_that_fills_is_named_and_the_last_checkpoint_opens(
+    tmp_path, assert_resumes_exactly, room
+):
+    """The system refuses to write past `room` bytes of any file."""
+    limits, stored = resource.getrlimit(resource.RLIMIT_FSIZE), {}
+
+    def fill(record):
+        stored.update(contents(tmp_path / "checkpoint"))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+
+    try:
+        with pytest.raises(OSError, match=r"could not write .*state\.safetensors: .*too large"):
+            tiny.train(tmp_path, steps=6, checkpoint_every=1, callback=fill)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path / "checkpoint") == stored
     assert_resumes_exactly(tmp_path)
 
 

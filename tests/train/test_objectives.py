@@ -4,12 +4,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from normfast.decoding.stopping import Sentence
 from normfast.settings import Settings
 from normfast.train.objectives import peng, rloo
 from normfast.train.rollouts import Rollouts
 
 
-def rollouts(lengths, log_ratio=0.0):
+def rollouts(lengths, log_ratio=0.0, sentences=None):
     ids = [[1] * length for length in lengths]
     return Rollouts(
         prompts=[""] * len(ids),
@@ -18,7 +19,8 @@ def rollouts(lengths, log_ratio=0.0):
         content_ids=ids,
         logprobs=torch.full((sum(lengths),), log_ratio),
         reference_logprobs=torch.zeros(sum(lengths)),
-        replay=None,
+        sentences=[[Sentence("", n) for n in row] for row in sentences or zip(lengths)],
+        replays=[],
     )
 
 
@@ -47,6 +49,20 @@ def test_drift_past_the_target_costs_more(drift, target, price):
     settings = Settings(samples_per_prompt=2, kl_weight=0.1, kl_target=target, hold_length=False)
     weights = by_row(batch, rloo(batch, torch.zeros(2).double(), history, settings))
     assert weights.tolist() == pytest.approx([price / 4, -price / 4])
+
+
+def test_each_sentence_is_credited_by_itself():
+    batch = rollouts([3, 4], log_ratio=0.5, sentences=[[1, 2], [2, 1, 1]])
+    settings = Settings(samples_per_prompt=2, kl_weight=0.2, hold_length=False)
+    weights = rloo(batch, torch.tensor([1, 0, 0.5, 0.4, 1]).double(), [], settings)
+    # Penalised, they are 0.9, -0.2, with a mean of 0.35, and 0.3, 0.3, 0.9, with one of 0.5.
+    assert_close(weights, torch.tensor([0.4, -0.7, -0.7, -0.05, -0.05, -0.05, 0.55]) / 7)
+
+
+def test_equal_sentences_get_no_credit_however_many_they_are():
+    batch = rollouts([3, 7], sentences=[[1] * 3, [1] * 7])
+    settings = Settings(samples_per_prompt=2)
+    assert not rloo(batch, torch.full((10,), 0.1, dtype=torch.float64), [], settings).any()
 
 
 def test_holding_length_takes_brevity_out_of_the_advantages():

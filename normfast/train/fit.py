@@ -1,0 +1,62 @@
+"""The steps of a run, with its checkpoints, from wherever it stopped."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from normfast.train import guards
+from normfast.train import progress as bars
+from normfast.train.best import Selection
+from normfast.train.checkpoint import Checkpoint
+from normfast.train.run_folder import RunFolder
+from normfast.train.trainer import Trainer
+
+Callback = Callable[[dict[str, float]], object]
+
+
+def fit(
+    trainer: Trainer,
+    folder: RunFolder,
+    steps: int,
+    every: int,
+    selection: Selection | None,
+    callbacks: Sequence[Callback],
+    show: bool,
+) -> None:
+    world, watch = trainer.world, guards.Watch()
+    checkpoint = Checkpoint(trainer, folder.checkpoint, selection.prompts if selection else [])
+    checkpoint.restore(steps)
+    history, saved = trainer.history, len(trainer.history)
+
+    def is_due() -> bool:
+        return len(history) % every == 0 or len(history) == steps
+
+    def announce(advance: Callback) -> None:
+        folder.append_metrics(history[-1])
+        advance(history[-1])
+        watch(history)
+        for callback in callbacks:
+            callback(dict(history[-1]))
+
+    if history:
+        if selection and is_due():  # the run may have stopped between the step and its judging
+            selection.consider()
+            checkpoint.save()
+        world.on_main(lambda: folder.write_metrics(history))
+    try:
+        with bars.training(saved, steps, show) as advance:
+            while len(history) < steps:
+                trainer.step()
+                if selection and is_due():
+                    selection.consider()
+                # After the first step too: a folder with anything in it can then be resumed.
+                if not saved or is_due():
+                    saved = len(history)
+                    checkpoint.save()
+                world.on_main(partial(announce, advance))
+    except BaseException:  # Ctrl-C, or a failing reward. The other processes may be gone.
+        alone = world.is_main and not trainer.weights.sharded
+        if alone and trainer.consistent and len(history) > saved:
+            with suppress(MemoryError):
+                checkpoint.write(checkpoint.tensors())
+        raise

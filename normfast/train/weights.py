@@ -1,0 +1,166 @@
+"""The weights that learn: in the model that runs, in fp32 for Adam, and as they started."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.utils import get_total_norm
+
+from normfast.devices import choose_device
+from normfast.train import anatomy
+from normfast.train.trainable import Trainable
+from normfast.train.world import World
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+class Weights:
+    """Trains the `source` model in place. Its parameters are the masters, which Adam updates."""
+
+    def __init__(self, source: Any, trainable: Trainable, world: World) -> None:
+        self.source, self.trainable, self.world = source, trainable, world
+        self.sharded: set[str] = set()
+        self.model = self._place()
+        self.parameters = {name: self.model.get_parameter(name) for name in trainable.names}
+        self.masters = {name: self._master(name) for name in trainable.names}
+        self.reference = {name: _local(p).clone() for name, p in self.parameters.items()}
+        masks, device = trainable.masks.items(), self.model.device
+        self._masks = {name: self.own(name, mask).to(device) for name, mask in masks}
+
+    def _place(self) -> Any:
+        for name, parameter in self.source.named_parameters():
+            parameter.requires_grad_(name in self.trainable.names)
+        return self.source
+
+    def _master(self, name: str) -> Tensor:
+        return self.source.get_parameter(name)  # type: ignore[no-any-return]
+
+    def own(self, name: str, whole: Tensor) -> Tensor:
+        """This process's part of a tensor that has the parameter's shape."""
+        each = -(-len(whole) // self.world.size) if name in self.sharded else None
+        return whole if each is None else whole[self.world.rank * each :][:each]
+
+    def whole(self, name: str, own: Tensor) -> Tensor:
+        """The inverse of `own`, which every process must call."""
+        if name not in self.sharded:
+            return own.detach()
+        p = self.parameters[name]
+        parts = own.detach().to(p.device), p.device_mesh, p.placements
+        return DTensor.from_local(*parts, shape=p.shape, stride=p.stride()).full_tensor()
+
+    def is_reference(self) -> bool:
+        same = (torch.equal(_local(p), self.reference[name]) for name, p in self.parameters.items())
+        return not self.world.any(not all(same))
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        trained = {name: p.data for name, p in self.parameters.items()}
+        try:
+            for name, parameter in self.parameters.items():
+                parameter.data = self.reference[name]
+            yield
+        finally:
+            for name, parameter in self.parameters.items():
+                parameter.data = trained[name]
+
+    def collect(self) -> None:
+        """Add a backward pass's gradients to the masters'."""
+
+    def publish(self) -> None:
+        """Make the model run on the masters' values."""
+
+    def write_back(self) -> None:
+        """Give the source model the masters' values."""
+
+    @torch.no_grad()
+    def load(self, values: Mapping[str, Tensor]) -> None:
+        for name, master in self.masters.items():
+            master.copy_(values[name])
+        self.publish()
+
+    def reduce_gradients(self, scale: float) -> Tensor:
+        """Sum them over the processes, divide by the loss's `scale`, and return their norm."""
+        grads = {}
+        for name, master in self.masters.items():
+            grad = torch.zeros_like(master) if master.grad is None else master.grad
+            if (factor := (self.world.size if name in self.sharded else 1) / scale) != 1:
+                grad.mul_(factor)  # FSDP has taken a mean
+            if name in self._masks:  # Adam leaves a weight alone whose gradient is always 0
+                grad.mul_(self._masks[name])
+            grads[name] = master.grad = grad
+        replicated = [grad for name, grad in grads.items() if name not in self.sharded]
+        self.world.sum(replicated)
+        norm = get_total_norm(replicated)
+        if self.sharded:
+            squares = get_total_norm([grads[n] for n in grads if n in self.sharded]) ** 2
+            self.world.sum([squares])
+            norm = (norm**2 + squares).sqrt()
+        return norm
+
+
+class CopiedWeights(Weights):
+    """Trains a copy on the device, which may be in half precision, and have its blocks sharded.
+
+    The source stays whole, in fp32 and where it is, so a frozen weight is never rounded for good.
+    """
+
+    def __init__(
+        self, source: Any, trainable: Trainable, world: World, dtype: torch.dtype, shard: bool
+    ) -> None:
+        self._device = source.device if world.device is None else choose_device(world.device)
+        self._dtype, self._shard = dtype, shard
+        super().__init__(source, trainable, world)
+
+    def _place(self) -> Any:
+        source, trained = self.source, set(self.trainable.names)
+        later = set(anatomy.find_blocks(source).parameters()) if self._shard else set()
+        copies = {}
+        for name, p in source.named_parameters():
+            values = p.data.to(p.device if p in later else self._device, self._dtype)
+            copies[id(p)] = nn.Parameter(
+                values.clone() if name in trained else values, name in trained
+            )
+            self.sharded |= {name} if p in later and name in trained else set()
+        model = copy.deepcopy(source, copies)
+        if self._shard:  # this moves a block at a time, so the device never holds them all
+            mesh = init_device_mesh(self._device.type, (self.world.size,))
+            for block in anatomy.find_blocks(model):
+                fully_shard(block, mesh=mesh, reshard_after_forward=True)
+        return model.to(self._device)
+
+    def _master(self, name: str) -> Tensor:
+        whole = self.source.get_parameter(name).detach()
+        return self.own(name, whole).to(self._device, copy=True)
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        try:
+            for name, parameter in self.parameters.items():
+                _local(parameter).copy_(self.reference[name])
+            yield
+        finally:
+            self.publish()
+
+    def collect(self) -> None:
+        for name, parameter in self.parameters.items():
+            if parameter.grad is not None:
+                master, grad, parameter.grad = self.masters[name], _local(parameter.grad), None
+                master.grad = grad.float() if master.grad is None else master.grad.add_(grad)
+
+    def publish(self) -> None:
+        for name, parameter in self.parameters.items():
+            _local(parameter).copy_(self.masters[name])
+
+    def write_back(self) -> None:
+        for name, master in self.masters.items():
+            self.source.get_parameter(name).data.copy_(self.whole(name, master))

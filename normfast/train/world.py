@@ -1,0 +1,102 @@
+"""The processes of one job. For a process alone, every exchange is a plain call."""
+
+import atexit
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from normfast.devices import Device, choose_device
+
+T = TypeVar("T")
+
+
+def is_launched() -> bool:
+    """Whether torchrun or accelerate started this process as one of several."""
+    return int(os.environ.get("WORLD_SIZE", 1)) > 1
+
+
+@dataclass(frozen=True)
+class World:
+    """Every process must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    device: Device = None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def share(self, count: int) -> list[int]:
+        """This process's indices. Repeats of the last index make every share the same size."""
+        each = -(-count // self.size)
+        return [min(self.rank * each + i, count - 1) for i in range(each)]
+
+    def gather(self, own: T) -> list[T]:
+        everyone = [own] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(everyone, own)
+        return everyone
+
+    def any(self, flag: bool) -> bool:
+        vote = torch.tensor(int(flag), device=self.device if self.size > 1 else "cpu")
+        self.sum([vote])
+        return bool(vote)
+
+    def sum(self, tensors: Iterable[Tensor]) -> None:
+        """In place."""
+        if self.size > 1:
+            for work in [distributed.all_reduce(x, async_op=True) for x in tensors]:
+                work.wait()
+
+    def broadcast(self, tensor: Tensor) -> Tensor:
+        """The main process's values, in place."""
+        if self.size > 1:
+            distributed.broadcast(tensor, 0)
+        return tensor
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """The main process does the work, and all get its result, or fail with it."""
+        result: Any = None
+        try:
+            result = work() if self.is_main else None
+        except Exception as error:
+            self.gather((None, f"{type(error).__name__}: {error}"))
+            raise
+        result, failure = self.gather((result, None))[0]
+        if failure:
+            raise ChildProcessError(f"the main process stopped, on {failure}")
+        return result  # type: ignore[no-any-return]
+
+
+ALONE = World()
+
+
+@contextmanager
+def joined(device: Device) -> Iterator[World]:
+    """The job that this process was launched in, with a device of that kind for each process."""
+    if not is_launched():
+        yield World(device=device)
+        return
+    from accelerate import PartialState
+
+    if not distributed.is_initialized():
+        atexit.register(
+            lambda: distributed.is_initialized() and distributed.destroy_process_group()
+        )
+    on_cpu = choose_device(device).type == "cpu"
+    state = PartialState(cpu=on_cpu)
+    try:
+        yield World(state.process_index, state.num_processes, "cpu" if on_cpu else state.device)
+    except RuntimeError as error:
+        if not isinstance(error, distributed.DistError) and "gloo" not in str(error):
+            raise
+        raise ConnectionError(
+            f"process {state.process_index} has lost another process of the job, so it stops too. "
+            "Start the job again with resume=True (--resume)"
+        ) from error
