@@ -62,9 +62,10 @@ def _chat(where: str, value: Any) -> Messages | None:
             raise ValueError(
                 f"{where}: a message needs a role and a text content, got {turn!r:.80}"
             )
+    turns = [{**turn, "role": turn["role"].strip().lower()} for turn in turns]
     if turns[-1]["role"] == "assistant":
         raise ValueError(f"{where}: the chat ends with the assistant's answer: leave that out")
-    return [dict(turn) for turn in turns]
+    return turns
 
 
 def load_prompts(source: Prompts, column: str | None = None, name: str = "prompts") -> list[Prompt]:

@@ -77,10 +77,16 @@ def _read_lines(path: Path, text: str, columns: Columns) -> Iterator[Row]:
     lines = list(numbered_lines(path, text))
     header = list(map(_unquoted, lines[0][1].split("\t"))) if lines else []
     places, named = [0, 1], len(header) > 1 and all(locate(header, columns))
-    if named and (len(header) > 2 or columns[-1] == OTHERS):
+    if named and len(header) > 2:
         return read_delimited(path, text, columns)
     if columns[-1] == OTHERS:
-        return (Row(where, (*cells, {})) for where, cells in _read_lines(path, text, columns[:-1]))
+        wanted = columns[:-1]
+        taken = select(lines[0][0], header, wanted) if named else range(len(header))
+        names = [name.strip() for i, name in enumerate(header) if i not in taken]
+        return (
+            Row(where, (*cells[: len(wanted)], dict(zip(names, cells[len(wanted) :], strict=True))))
+            for where, cells in _read_lines(path, text, [*wanted, *zip(names)])
+        )
     if named:
         places = select(lines.pop(0)[0], header, columns)
     rows = [Row(where, (*map(_unquoted, line.rstrip().rsplit("\t", 1)),)) for where, line in lines]
@@ -93,9 +99,9 @@ def _read_lines(path: Path, text: str, columns: Columns) -> Iterator[Row]:
         )
     for where, cells in rows:
         if len(cells) < 2 or len(columns) > 2:
-            names = " and ".join(repr(aliases[0]) for aliases in columns)
+            needed = " and ".join(repr(aliases[0]) for aliases in columns)
             raise ValueError(
-                f"{where}: expected a text, a tab and a label; or use CSV or JSONL with {names}"
+                f"{where}: expected a text, a tab and a label; or use CSV or JSONL with {needed}"
             )
     return (Row(where, tuple(cells[i] for i in places)) for where, cells in rows)
 
@@ -110,7 +116,8 @@ def _flattened(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
 
 
 def _read_record(where: str, record: object, columns: Columns) -> Row:
-    if isinstance(record, str):
+    is_chat = isinstance(record, list) and any(isinstance(turn, Mapping) for turn in record)
+    if isinstance(record, str) or is_chat:
         record = {columns[0][0]: record}
     if not isinstance(record, Mapping):
         raise ValueError(f"{where}: expected a JSON object, got a {type(record).__name__}")

@@ -33,9 +33,13 @@ class Reward:
         self._parameters = inspect.signature(reward).parameters
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
 
+    def _argument(self, column: str) -> str:
+        """A column matches a parameter in any letter case."""
+        return next((x for x in self._parameters if x.casefold() == column.casefold()), column)
+
     def check(self, prompts: Sequence[Prompt], name: str) -> None:
         """Refuse now the prompts that lack a column which the function needs."""
-        given = {*_OWN, *(column for prompt in prompts for column in prompt.columns)}
+        given = {*_OWN, *(self._argument(column) for x in prompts for column in x.columns)}
         for p in self._parameters.values() if prompts else ():
             named = p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
             if named and p.default is p.empty and p.name not in given:
@@ -48,7 +52,9 @@ class Reward:
     ) -> dict[str, Any]:
         rows = list(map(Prompt.of, prompts))
         names = {name for row in rows for name in row.columns}
-        extra: dict[str, Any] = {name: [x.columns.get(name) for x in rows] for name in names}
+        extra: dict[str, Any] = {
+            self._argument(name): [x.columns.get(name) for x in rows] for name in sorted(names)
+        }
         extra["completion_ids"] = ids
         return {k: v for k, v in extra.items() if self._takes_any or k in self._parameters} | {
             "prompts": [row.messages or str(row) for row in rows],

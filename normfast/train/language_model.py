@@ -108,7 +108,9 @@ class LanguageModel:
             skipped |= dict.fromkeys(self._lower_blocks, lambda *_, **__: hidden)
         for block in self._recomputed if torch.is_grad_enabled() else ():
             again = partial(in_layout, replay.layout, block.forward)
-            skipped[block] = partial(checkpoint, again, use_reentrant=False)
+            skipped[block] = partial(
+                checkpoint, again, use_reentrant=False, preserve_rng_state=False
+            )
         with replaced(skipped):
             out = self._decoder(replay.tokens, replay.layout, replay.sources)
         options: dict[str, Any] = {"reduction": reduction, "temperature": self._temperature}

@@ -138,3 +138,14 @@ def test_chats_and_other_columns_in_every_format(tmp_path, kind):
 def test_a_bad_chat_is_named(chat, message):
     with pytest.raises(ValueError, match=rf"prompts\[1\]: .*{message}"):
         load_prompts([CHAT, chat])
+
+
+def test_a_line_may_be_a_bare_chat_with_roles_in_any_case(tmp_path):
+    (tmp_path / "chats.jsonl").write_text(json.dumps(CHAT).replace("user", "User "))
+    assert load_prompts(tmp_path / "chats.jsonl")[0].messages == CHAT
+
+
+def test_a_text_file_of_two_columns_keeps_a_lone_quotation_mark(tmp_path):
+    (tmp_path / "p.txt").write_text('Prompt\tTopic\n"Stop, he\tlaw\n')
+    (prompt,) = load_prompts(tmp_path / "p.txt")
+    assert (prompt, prompt.columns) == ('"Stop, he', {"Topic": "law"})

@@ -159,6 +159,7 @@ def install():
     """For the rest of the process, make this the accelerator, served by the CUDA kernels."""
     emulation.install()
     _setup_privateuseone_for_python_backend(NAME)
+    torch.get_device_module(NAME).get_amp_supported_dtype = lambda: [torch.float16]
     State.library = library = torch.library.Library("aten", "IMPL")
     for op in (aten.empty.memory_format, aten.empty_strided.default, aten.copy_.default):
         library.impl(op, partial(_run, op), "PrivateUse1")

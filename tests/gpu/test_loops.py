@@ -171,6 +171,18 @@ def test_training_follows_the_cpus(device, counted, tmp_path, objective):
     assert tiny.same_weights(saved, result.model.cpu())
 
 
+@pytest.mark.parametrize("trainable", ["lora", "all"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+def test_more_weights_learn_in_each_precision(device, tmp_path, trainable, precision):
+    settings = {"trainable": trainable, "precision": precision, "learning_rate": 1e-3}
+    settings |= {"gradient_checkpointing": True, "micro_batch_size": 5, "device": device}
+    tiny.train(tmp_path, tiny.model("llama"), steps=1, **settings)
+    result = tiny.train(tmp_path, tiny.model("llama"), steps=2, resume=True, **settings)
+    assert all(record["gradient_norm"] > 0 for record in result.report["history"])
+    assert result.model.device.type == (device.type if precision == "fp32" else "cpu")
+    assert not tiny.same_weights(result.model.cpu(), tiny.model("llama"))
+
+
 def test_what_is_loaded_by_name_goes_to_the_gpu(device, tmp_path):
     assert choose_device().type == device.type and choose_device("cpu").type == "cpu"
     folder = tiny.save_model(tmp_path / "model")

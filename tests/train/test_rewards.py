@@ -57,7 +57,7 @@ def test_what_would_fail_later_is_refused(tmp_path, arguments, message):
 
 def test_other_columns_reach_the_functions_that_accept_them(tmp_path):
     rows = [
-        {"prompt": x, "size": len(x), "meta": {"of": x}, "completions": 1} for x in tiny.PROMPTS
+        {"prompt": x, "Size": len(x), "meta": {"of": x}, "completions": 1} for x in tiny.PROMPTS
     ]
     (path := tmp_path / "prompts.jsonl").write_text("\n".join(map(json.dumps, rows)))
 
@@ -66,7 +66,7 @@ def test_other_columns_reach_the_functions_that_accept_them(tmp_path):
         return size
 
     def anything(prompts, completions, **columns):
-        assert set(columns) == {"size", "meta", "completion_ids"} and isinstance(
+        assert set(columns) == {"Size", "meta", "completion_ids"} and isinstance(
             completions[0], str
         )
         return [x.pop("of") == prompt for x, prompt in zip(columns["meta"], prompts, strict=True)]
