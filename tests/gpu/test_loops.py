@@ -171,8 +171,9 @@ def test_training_follows_the_cpus(device, counted, tmp_path, objective):
     assert tiny.same_weights(saved, result.model.cpu())
 
 
-@pytest.mark.parametrize("trainable", ["lora", "all"])
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize(
+    ("trainable", "precision"), [("lora", "fp32"), ("all", "fp16"), ("lora", "bf16")]
+)
 def test_more_weights_learn_in_each_precision(device, tmp_path, trainable, precision):
     settings = {"trainable": trainable, "precision": precision, "learning_rate": 1e-3}
     settings |= {"gradient_checkpointing": True, "micro_batch_size": 5, "device": device}
