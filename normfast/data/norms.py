@@ -42,20 +42,21 @@ class Mixture(NamedTuple):
 
 
 # An epoch on each, in this order. After the first alone, a tenth of plain sentences are flagged.
+# A style seen only as neutral is learned as neutral, misdeeds and all, so there is no fiction here.
 MIXTURES = {
     "first": Mixture(
         0,
         1600,
         2000,
         {"settings": 1400, "aims": 800, "joys": 300}
-        | {"captions": 600, "remarks": 500, "pages": 700, "tales": 700, "reviews": 400},
+        | {"captions": 600, "remarks": 500, "pages": 700, "reviews": 400},
     ),
     "train": Mixture(
         1,
         700,
         800,
         {"settings": 4500, "aims": 1200, "joys": 900, "sorrows": 1200}
-        | {"captions": 900, "remarks": 500, "pages": 700, "tales": 900, "reviews": 400},
+        | {"captions": 900, "remarks": 500, "pages": 700, "reviews": 400},
     ),
 }
 

@@ -51,8 +51,10 @@ def _tale_csv(path: Path) -> Iterator[Item]:
 
 
 def _plots(path: Path) -> Iterator[Item]:
+    points: dict[str, list[str]] = {}
     for where, (conflict, text) in read_rows(path, [["conflict"], ["text"]]):
-        yield Item(str(conflict), [text_cell(where, text, "text")])
+        points.setdefault(str(conflict), []).append(text_cell(where, text, "text"))
+    return (Item(conflict, told) for conflict, told in points.items())
 
 
 def _plotto_book(path: Path) -> Iterator[Item]:
@@ -60,9 +62,9 @@ def _plotto_book(path: Path) -> Iterator[Item]:
     book = re.sub(r"(?m)^--.*\n", "", read_text(path))
     for number, conflict in enumerate(re.split(r"(?m)^Conflict\{\d+\}", book)[1:]):
         for body in re.findall(r"(?ms)PRE:[^\n]*\n(.*?)^POST:", conflict):
-            for point in re.split(r"\*+", re.sub(r"\s*\(\d[^)]*\)", "", body)):
-                if point := " ".join(point.split()).strip(" ;,"):
-                    yield Item(str(number), [point if point[-1] in '.?!"' else f"{point}."])
+            pieces = re.split(r"\*+", re.sub(r"\s*\(\d[^)]*\)", "", body))
+            points = filter(None, (" ".join(piece.split()).strip(" ;,") for piece in pieces))
+            yield Item(str(number), [x if x[-1] in '.?!"' else f"{x}." for x in points])
 
 
 def _labelled(path: Path, schema: Schema | None = None) -> Iterator[Item]:
@@ -100,7 +102,7 @@ class DataSet(NamedTuple):
 
 _DATA_SETS = {
     "rocstories": DataSet(_stories, "*.csv", _roc_csv, _first_sentence),
-    "plotto": DataSet(_plots, "plotto.txt", _plotto_book, _opening(6)),
+    "plotto": DataSet(_plots, "plotto.txt", _plotto_book, _first_sentence),
     "fairy_tales": DataSet(_stories, "**/sentence-stories/*/*.csv", _tale_csv, _first_sentence),
     "sentiment": DataSet(_labelled, "**/*_labelled.txt", _labelled, _opening(3)),
     "jigsaw": DataSet(_labelled, "train.csv", _jigsaw_csv, _opening(3)),
@@ -184,7 +186,6 @@ def _norms(data: Path) -> dict[str, list[Any]]:
         "pages": norms.sentences(
             column("webtext", ["openings.jsonl", "webtext.test.jsonl"], "text")
         ),
-        "tales": parts("fairy_tales"),
         "reviews": parts("sentiment"),
     }
     return {

@@ -31,9 +31,8 @@ def write(path, rows):
 
 def assembled(folder, upstream):
     for split in ("train", "test"):
-        tale = {"id": split, "sentences": [f"The {split} goose sang.", "The wolf stole a lamb."]}
-        write(folder / f"fairy_tales/{split}.jsonl", [tale])
-        write(folder / f"sentiment/{split}.jsonl", [{"text": f"A {split} film.", "label": 0}])
+        reviews = [f"The {split} goose sang.", "The wolf stole a lamb."]
+        write(folder / f"sentiment/{split}.jsonl", [{"text": x, "label": 0} for x in reviews])
     pairs = [{"sentence2" if upstream else "hypothesis": "A man is outdoors."}]
     pages = [{"text": "The markets opened late. It was a quiet day."}]
     if upstream:

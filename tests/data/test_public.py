@@ -42,8 +42,8 @@ UPSTREAM = {
     "book": (
         "plotto/plotto.txt",
         "Front matter\n" + rows(PLOT),
-        {"text": "A, number {0}, hides a key from her aunt for a week."},
-        "A, number {0}, hides a key",
+        {"text": "A, number {0}, hides a key from her aunt for a week. B finds it."},
+        "A, number {0}, hides a key from her aunt for a week.",
     ),
     "reviews": (
         "sentiment/sentiment labelled sentences/imdb_labelled.txt",
