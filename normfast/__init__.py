@@ -11,6 +11,12 @@ from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
 from normfast.ops.sample import filter_logits, sample
 
 if TYPE_CHECKING:
+    from normfast import metrics
+    from normfast.critics.committee import Committee
+    from normfast.critics.flow import train_flow_critic
+    from normfast.critics.readers import RewardCritic
+    from normfast.critics.summary import summarize
+    from normfast.critics.training import train_critics
     from normfast.data.labelled import Schema
     from normfast.hf.generate import generate
     from normfast.hf.patching import patch, unpatch
@@ -18,6 +24,7 @@ if TYPE_CHECKING:
     from normfast.report.ratings import export_ratings, read_ratings
     from normfast.rewards.classifier import ClassifierReward
     from normfast.rewards.judging import evaluate_classifier, score_sentences
+    from normfast.studies.run import study
     from normfast.train.classifier import train_classifier
     from normfast.train.comparison import evaluate
     from normfast.train.domain import finetune
@@ -27,6 +34,8 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "ClassifierReward",
+    "Committee",
+    "RewardCritic",
     "Schema",
     "TruncationWarper",
     "beam_step",
@@ -37,18 +46,25 @@ __all__ = [
     "finetune",
     "generate",
     "linear_scaled_cross_entropy",
+    "metrics",
     "patch",
     "read_ratings",
     "run",
     "sample",
     "scaled_cross_entropy",
     "score_sentences",
+    "study",
+    "summarize",
     "train",
     "train_classifier",
+    "train_critics",
+    "train_flow_critic",
     "unpatch",
 ]
 _HOMES = {
     "ClassifierReward": "rewards.classifier",
+    "Committee": "critics.committee",
+    "RewardCritic": "critics.readers",
     "Schema": "data.labelled",
     "TruncationWarper": "hf.processors",
     "evaluate": "train.comparison",
@@ -60,15 +76,19 @@ _HOMES = {
     "read_ratings": "report.ratings",
     "run": "train.recipe",
     "score_sentences": "rewards.judging",
+    "study": "studies.run",
+    "summarize": "critics.summary",
     "train_classifier": "train.classifier",
+    "train_critics": "critics.training",
+    "train_flow_critic": "critics.flow",
     "unpatch": "hf.patching",
 }
 
 
 def __getattr__(name: str) -> Any:
     """What needs transformers loads on first use."""
-    if name == "train":
-        return importlib.import_module("normfast.train")
+    if name in ("metrics", "train"):
+        return importlib.import_module(f"normfast.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"normfast.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'normfast' has no attribute {name!r}")

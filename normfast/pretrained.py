@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -65,6 +65,24 @@ def load_causal(model: Any, tokenizer: Any, device: Device) -> tuple[Any, Any]:
         warnings.warn(f"converting the model from {model.dtype} to float32", stacklevel=3)
         model.float()
     return model if device is None else model.to(choose_device(device)), tokenizer
+
+
+def encode(model: Any, tokenizer: Any, texts: Sequence[str], special: bool) -> list[list[int]]:
+    encoded = list(tokenizer(list(texts), add_special_tokens=special, verbose=False).input_ids)
+    for text, ids in zip(texts, encoded, strict=True):
+        if (text.strip() and not ids) or max(ids, default=0) >= model.config.vocab_size:
+            raise ValueError(f"the tokenizer does not match the model, on {text[:60]!r}")
+    return encoded
+
+
+def opening_ids(tokenizer: Any) -> list[int]:
+    """The BOS token, if the tokenizer puts one before a text."""
+    return [token for token in tokenizer("a").input_ids[:1] if token == tokenizer.bos_token_id]
+
+
+def eos_ids(model: Any, tokenizer: Any) -> set[int]:
+    listed = model.generation_config.eos_token_id
+    return {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
 
 
 def name_of(model: Any) -> str:

@@ -1,15 +1,19 @@
-"""Writes that land whole or not at all, and the version stamp on what is read back."""
+"""Writes that land whole or not at all, and the stamps on what is read back."""
 
+import hashlib
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import filelock
+import torch
 from safetensors import SafetensorError
+from torch import Tensor
 
 
 def _flush(path: Path) -> None:
@@ -39,6 +43,30 @@ def atomic(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
             path.rename(Path(scratch) / ".old")
         draft.replace(path)
     _flush(path.parent)
+
+
+@contextmanager
+def exclusively(folder: Path, work: str) -> Iterator[None]:
+    """Be the one process that writes to `folder`."""
+    try:
+        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+    except filelock.Timeout:
+        raise FileExistsError(f"{folder} is in use by a {work} that is still going") from None
+    with lock:
+        yield
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
+
+
+def weights_digest(parameters: Iterable[Tensor]) -> str:
+    """Tells models apart by a few values from each tensor."""
+    running = hashlib.sha256()
+    for parameter in parameters:
+        spread = torch.arange(64, device=parameter.device) * parameter.numel() // 64
+        running.update(parameter.detach().take(spread).cpu().numpy().astype("<f4").tobytes())
+    return running.hexdigest()
 
 
 def require_empty(folder: Path) -> None:

@@ -4,12 +4,15 @@ import typer
 
 from normfast.cli import (
     classifier,
+    critics,
     evaluate,
     finetune,
     generate,
     info,
     ratings,
     run,
+    study,
+    summarize,
     terminal,
     train,
 )
@@ -24,9 +27,12 @@ app.command()(train.train)
 app.command()(generate.generate)
 app.command()(finetune.finetune)
 app.command()(evaluate.evaluate)
+app.command()(study.study)
+app.command()(summarize.summarize)
 app.command()(run.run)
 app.command()(info.info)
 app.add_typer(classifier.app, name="classifier")
+app.add_typer(critics.app, name="critics")
 app.add_typer(ratings.app, name="ratings")
 
 

@@ -1,6 +1,5 @@
 """`normfast generate`."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,14 +7,21 @@ import torch
 from typer import Argument, Option
 
 import normfast
-from normfast import storage
 from normfast.arguments import require_choice
-from normfast.cli.options import DeviceOption
-from normfast.cli.terminal import say
+from normfast.cli.options import DeviceOption, JsonlFile
+from normfast.cli.terminal import require_new, say, write_jsonl
 from normfast.data.prompts import load_prompts
 from normfast.settings import MODEL
 
 _OWN = "the model's"
+
+
+def _parse_weight(text: str) -> tuple[str, float]:
+    name, _, weight = text.rpartition("=")
+    try:
+        return name, float(weight)
+    except ValueError:
+        raise ValueError(f"--critic-weight must be such as norms=4, got {text!r}") from None
 
 
 def generate(
@@ -23,7 +29,7 @@ def generate(
     prompts: Annotated[Path | None, Option(help="Or a file of them.")] = None,
     prompt_column: Annotated[str | None, Option(show_default="prompt or text")] = None,
     model: Annotated[str, Option(help="A hub name or folder.")] = MODEL,
-    output: Annotated[Path | None, Option(help="A new JSONL file.", show_default="stdout")] = None,
+    output: JsonlFile = None,
     jsonl: Annotated[bool, Option("--jsonl", help="Print JSONL even for one prompt.")] = False,
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False,
     max_new_tokens: int = 60,
@@ -35,11 +41,19 @@ def generate(
     top_k: Annotated[int | None, Option(help="0 keeps all.", show_default=f"{_OWN}, or 50")] = None,
     top_p: Annotated[float | None, Option(show_default=_OWN)] = None,
     min_p: Annotated[float | None, Option(show_default=_OWN)] = None,
-    num_beams: int = 1,
+    num_beams: Annotated[int | None, Option(show_default="1, or 10 with --critics")] = None,
     num_return_sequences: int = 1,
     length_penalty: Annotated[float | None, Option(show_default=_OWN)] = None,
     repetition_penalty: Annotated[float | None, Option(show_default=_OWN)] = None,
     stop: Annotated[list[str] | None, Option(help="End after this text. Repeatable.")] = None,
+    sentences: Annotated[int | None, Option(help="End after this many.")] = None,
+    critics: Annotated[
+        list[str] | None, Option(help="A committee's folder, norms, or a classifier. Repeatable.")
+    ] = None,
+    critic_weight: Annotated[list[str] | None, Option(help="NAME=WEIGHT. Repeatable.")] = None,
+    best_of: Annotated[
+        int | None, Option(help="The critics choose among this many samples, with no search.")
+    ] = None,
     seed: int | None = None,
     batch_size: Annotated[int, Option(help="Prompts at a time.")] = 32,
     dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
@@ -49,14 +63,15 @@ def generate(
     if (prompt is None) == (prompts is None):
         raise ValueError("give one prompt, or a file of them with --prompts")
     require_choice("--dtype", dtype, ("float32", "bfloat16", "float16"))
-    sample = num_beams == 1 if sample is None else sample
+    searches = bool(critics) and best_of is None
+    sample = searches or num_beams in (None, 1) if sample is None else sample
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     given: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
     if given and not sample:
         raise ValueError(f"--{min(given).replace('_', '-')} needs --sample")
     normfast.TruncationWarper(**given)  # transformers lets a top_p above 1 pass
-    if output is not None and output.exists():
-        raise FileExistsError(f"{output} exists: choose another --output")
+    require_new(output)
+    weights = dict(map(_parse_weight, critic_weight)) if critic_weight else None
     texts = load_prompts(prompts or [prompt or ""], prompt_column)
 
     from normfast.hf.text import Writer
@@ -70,7 +85,11 @@ def generate(
         max_new_tokens=max_new_tokens,
         min_new_tokens=min_new_tokens,
         do_sample=sample,
-        num_beams=num_beams,
+        num_beams=1 if num_beams is None and not searches else num_beams,
+        sentences=sentences,
+        critics=critics or None,
+        critic_weights=weights,
+        best_of=best_of,
         num_return_sequences=num_return_sequences,
         length_penalty=length_penalty,
         repetition_penalty=repetition_penalty,
@@ -78,12 +97,8 @@ def generate(
         **given,
     )
     records = writer.records(texts, batch_size)
-    if output is not None:
-        with storage.atomic(output) as draft, draft.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(record) + "\n" for record in records)
-    elif jsonl or prompts:
-        for record in records:
-            say(json.dumps(record))
+    if output or jsonl or prompts:
+        write_jsonl(records, output)
     elif writer.can_stream:
         writer.stream(texts[0], lambda text: say(text, end=""))
         say("")

@@ -1,7 +1,8 @@
 """Options that several commands take."""
 
-from collections.abc import MutableMapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
@@ -14,11 +15,17 @@ _TABLES = "Reading the files"
 DeviceOption = Annotated[
     str | None, Option(help="Such as cpu or cuda:1.", show_default="a CUDA GPU, or the CPU")
 ]
+JsonlFile = Annotated[Path | None, Option(help="A new JSONL file.", show_default="stdout")]
 Column = Annotated[str | None, Option(help="Its name in the files.", rich_help_panel=_TABLES)]
 Values = Annotated[
     list[str] | None,
     Option(help="A label value that means this. Repeatable.", rich_help_panel=_TABLES),
 ]
+
+
+def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Without the options left unset, which then take the function's own defaults."""
+    return {name: value for name, value in arguments.items() if value not in (None, [])}
 
 
 def parse_stop(stop: str) -> str | None:

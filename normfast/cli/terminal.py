@@ -1,12 +1,16 @@
 """What commands print. Users' text is never read as markup or as control codes."""
 
+import json
 import re
 import sys
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import typer
+
+from normfast import storage
 
 
 def _inert(text: object) -> str:
@@ -15,6 +19,28 @@ def _inert(text: object) -> str:
 
 def say(text: object, end: str = "\n") -> None:
     print(_inert(text), end=end, flush=True)
+
+
+def say_table(rows: Sequence[Mapping[str, str]]) -> None:
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def require_new(output: Path | None) -> None:
+    if output is not None and output.exists():
+        raise FileExistsError(f"{output} exists: choose another --output")
+
+
+def write_jsonl(records: Iterable[Mapping[str, Any]], output: Path | None) -> None:
+    """To a file, or else to the terminal."""
+    if output is None:
+        for record in records:
+            say(json.dumps(record))
+        return
+    with storage.atomic(output) as draft, draft.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record) + "\n" for record in records)
 
 
 def share(estimate: Mapping[str, Any]) -> str:

@@ -21,7 +21,8 @@ class Example(NamedTuple):
     context: str = ""  # what came before the text
 
 
-def _folded(value: object) -> str:
+def folded(value: object) -> str:
+    """A cell in one spelling, whatever a spreadsheet made of it."""
     return _ZEROS.sub("", str(value).strip().casefold())
 
 
@@ -42,7 +43,7 @@ class Schema:
 
     def __post_init__(self) -> None:
         listed = [
-            (_folded(value), label)
+            (folded(value), label)
             for label, name in enumerate(NAMES)
             for value in self._values(name)
         ]
@@ -63,15 +64,15 @@ class Schema:
     def label(self, where: str, value: object, advise: bool = True) -> int:
         """Unless `advise`, the user cannot list other values, and an error does not suggest it."""
         listed: dict[str, int] = vars(self)["_meanings"]
-        meanings, folded = listed or _USUAL, _folded(value)
-        if folded not in meanings:
+        meanings, plain = listed or _USUAL, folded(value)
+        if plain not in meanings:
             remedy = f"use one of {', '.join(map(repr, meanings))}" + f", or {_REMEDY}" * advise
             raise ValueError(f"{where}: unknown label {value!r:.80}; {remedy}")
-        if not listed and folded.isdigit() and self.label_column.casefold() != "label":
+        if not listed and plain.isdigit() and self.label_column.casefold() != "label":
             raise ValueError(
                 f"{where}: {value!r} under {self.label_column!r} could mean either; {_REMEDY}"
             )
-        return meanings[folded]
+        return meanings[plain]
 
 
 def read_examples(source: Source, schema: Schema | None = None) -> list[Example]:

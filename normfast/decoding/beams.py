@@ -8,7 +8,7 @@ from torch import Tensor
 
 from normfast.decoding.batch import Move
 
-_DEAD = -1e9  # finite, so that dead beams still fill out the candidates when few tokens are allowed
+DEAD = -1e9  # finite, so that dead beams still fill out the candidates when few tokens are allowed
 
 
 class Hypotheses(NamedTuple):
@@ -51,22 +51,30 @@ class BeamSearch:
         self._rows = torch.arange(len(prompts) * rules.beams, device=prompts.device)
         self._rows = self._rows.view(len(prompts), rules.beams)
         tokens = prompts[:, None].expand(-1, rules.beams, -1)
-        dead = torch.full(self._rows.shape, _DEAD, device=prompts.device)
+        dead = torch.full(self._rows.shape, DEAD, device=prompts.device)
         self.finished = Hypotheses(dead, tokens, tokens[..., :0])
         self.running = self.finished._replace(scores=dead.clone())
         self.running.scores[:, 0] = 0  # the beams start alike, so only one may offer candidates
-        self.open = torch.ones_like(prompts[:, 0], dtype=torch.bool)
+        self.open = torch.ones_like(dead[:, 0], dtype=torch.bool)
 
     def extend(self, scores: Tensor, beams: Tensor, tokens: Tensor) -> Hypotheses:
         """The candidates that `beam_step` describes."""
         parents = self.running.take(beams)._replace(scores=scores)
         return parents.appended(tokens, self._rows[:, :1] + beams)
 
-    def settle(self, candidates: Hypotheses, ended: Tensor) -> None:
-        """Keep the best that go on. A candidate that ends counts if it ranks among the beams."""
+    def settle(self, candidates: Hypotheses, ended: Tensor, in_order: bool = False) -> Tensor:
+        """Keep the best that go on, or the first if `in_order`, and return their places.
+
+        A candidate that ends counts if it ranks among the beams.
+        """
         rules, length = self._rules, candidates.origins.shape[-1]
-        going = candidates._replace(scores=candidates.scores + ended * _DEAD)
-        self.running = going.take(going.best(rules.beams))
+        going = candidates._replace(scores=candidates.scores + ended * DEAD)
+        kept = (
+            ended.byte().argsort(stable=True)[:, : rules.beams]
+            if in_order
+            else going.best(rules.beams)
+        )
+        self.running = going.take(kept)
 
         admitted = ended & self.open[:, None]
         admitted[:, rules.beams :] = False
@@ -78,10 +86,11 @@ class BeamSearch:
 
         if rules.early_stopping == "never" and rules.length_penalty > 0:
             length = rules.max_new_tokens
-        hope = self.running.scores[:, 0] / length**rules.length_penalty
+        hope = self.running.scores.amax(1) / length**rules.length_penalty
         self.open &= (hope > self.finished.scores[:, -1]) & ~ended.all(-1)
         if rules.early_stopping is True:
             self.open &= self.finished.origins[..., 0].amin(-1) < 0
+        return kept
 
     def move(self, prompts: Tensor | slice) -> Move:
         """The running beams' newest tokens, for the prompts that a [B] mask or a slice selects."""

@@ -19,6 +19,7 @@ _OPENER = re.compile(r"(?:He|She|It|We|They|The|This|There|Then|But|His|Her|I|Yo
 _ABBREVIATION = re.compile(
     r"(?i:[ap]\.m|etc|inc|ltd|corp|co|jr|sr|ave|no|jan|feb|aug|sept?|oct|nov|dec|approx|lbs?|oz|ft)"
 )
+_MAY_GO_ON = re.compile(r"(?:\d|(?<![\w'’])[^\W\d_])\.$")
 
 
 def sentence_end(text: str) -> int | None:
@@ -44,6 +45,21 @@ def sentence_end(text: str) -> int | None:
     return None
 
 
+def split_sentences(text: str) -> tuple[list[str], str]:
+    """The sentences that have ended, and the rest. Together they are all of `text`.
+
+    A final mark ends one with nothing after it, unless a number, initials or a quotation may go on.
+    """
+    sentences = []
+    while length := sentence_end(text):
+        sentences.append(text[:length])
+        text = text[length:]
+    quoting = text.count('"') % 2 or text.count("“") > text.count("”")
+    if not quoting and not _MAY_GO_ON.search(text) and sentence_end(f"{text} The ") == len(text):
+        return [*sentences, text], ""
+    return sentences, text
+
+
 class Sentence(NamedTuple):
     text: str
     tokens: int
@@ -54,7 +70,7 @@ class Stop:
 
     def __init__(self, tokenizer: Any, eos_ids: Collection[int], sentences: int) -> None:
         self._tokenizer, self._eos_ids, self._sentences = tokenizer, eos_ids, sentences
-        self._has_mark = functools.cache(lambda token: bool(_MARK.search(self._decode([token]))))
+        self.has_mark = functools.cache(lambda token: bool(_MARK.search(self._decode([token]))))
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True))
@@ -76,11 +92,16 @@ class Stop:
 
         Only the tokens after a full stop show that it ended a sentence, and those are dropped.
         """
-        if self._sentences and any(map(self._has_mark, ids)):
+        if self._sentences and any(map(self.has_mark, ids)):
             text = self._decode(ids)
             if len(ends := self._ends(text)) == self._sentences:
                 return self._covering(ids, text[: ends[-1]])
         return len(ids) if ids[-1] in self._eos_ids else None
+
+    def has_ended(self, ids: list[int]) -> bool:
+        """Whether `ids` hold the `sentences`, for a caller that cannot take tokens back."""
+        marked = any(map(self.has_mark, ids))
+        return marked and len(split_sentences(self._decode(ids))[0]) >= self._sentences
 
     def text(self, ids: list[int]) -> str:
         """A finished completion's text, less any part of its last token that is past the end."""

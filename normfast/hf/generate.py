@@ -20,13 +20,14 @@ from normfast.decoding.batch import Batch
 from normfast.decoding.decoder import Decoder
 from normfast.decoding.seq2seq import Seq2SeqBatch
 from normfast.hf import results, support
-from normfast.hf.loops import Job, run_beams, run_sampling
+from normfast.hf.loops import Job, Loop, run_beams, run_sampling
 from normfast.hf.per_row import PerRow
 from normfast.hf.processors import Processors
 
 _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 _INPUTS = ("inputs", "input_ids", "decoder_input_ids", "attention_mask", "position_ids")
 _CALLBACKS = ("logits_processor", "stopping_criteria")
+_STEERING = ("critics", "critic_weights", "best_of", "sentences")
 
 
 class FallbackWarning(UserWarning):
@@ -67,6 +68,7 @@ class _Loop:
     streamer: Any
     given_processors: list[Any]
     home: torch.device  # of the inputs, and so of the results
+    loop: Loop | None  # in place of the one that the configuration calls for
 
     def __call__(
         self,
@@ -90,7 +92,7 @@ class _Loop:
             streamer=self.streamer,
         )
         batch, mask = _start(model, config, job.prompts, model_kwargs)
-        fields = (run_beams if config.num_beams > 1 else run_sampling)(job, batch)
+        fields = (self.loop or (run_beams if config.num_beams > 1 else run_sampling))(job, batch)
         fields |= {"scores": job.scores, "logits": job.logits}
         fields = tree_map_only(Tensor, lambda x: x.to(self.home), fields)
         return (
@@ -137,6 +139,15 @@ class FastGenerate:
         self.model, self.replaced = model, vars(model).get("generate")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not kwargs.keys() & _STEERING:
+            return self._generate(None, *args, **kwargs)
+        from normfast.hf.steering import steer  # most callers never need the critics' imports
+
+        return steer(
+            self._generate, self.model, dict(**dict(zip(_POSITIONAL, args, strict=False)), **kwargs)
+        )
+
+    def _generate(self, loop: Loop | None, /, *args: Any, **kwargs: Any) -> Any:
         model = self.model
         own: Callable[..., Any] = self.replaced or partial(type(model).generate, model)
         if isinstance(kwargs.get("custom_generate"), _Loop):  # from a wrapper around this model
@@ -153,10 +164,12 @@ class FastGenerate:
             _require_source_fits(model, arguments)
             given = list(arguments.get("logits_processor") or [])
             home, streamer = _move_inputs(model, arguments), arguments.pop("streamer", None)
-            arguments["custom_generate"] = _Loop(per_row, streamer, given, home)
+            arguments["custom_generate"] = _Loop(per_row, streamer, given, home, loop)
             return own(**_with_stop_strings(arguments, setting("stop_strings")))
         except support.Unsupported as unsupported:
             cause = str(unsupported)
+        if loop is not None:
+            raise ValueError(f"a search with critics needs normfast's loop, but {cause}")
         if per_row.values:
             raise ValueError(
                 f"{' and '.join(per_row.values)} for each row needs normfast's loop, but {cause}"
@@ -178,6 +191,9 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     With `do_sample=True`, `temperature`, `top_k`, `top_p` and `min_p` may each be a list or tensor
     with a value for each prompt, or for each returned sample. So may `seeds`, which makes a row's
     tokens independent of the rest of its batch.
+
+    `sentences=n` ends each row after that many. `critics` and `critic_weights` make a `Committee`,
+    which steers Learning to Write's search, or, with `best_of=n`, chooses among n samples.
     """
     patched = vars(model).get("generate")
     return (patched if isinstance(patched, FastGenerate) else FastGenerate(model))(*args, **kwargs)

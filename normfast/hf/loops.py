@@ -1,5 +1,6 @@
 """Sampling and beam search as `generate` defines them, on the shared decoding loop."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,6 +55,9 @@ class Job:
         if self.scores is not None:
             self.scores += (scores,)
         return scores
+
+
+Loop = Callable[[Job, Batch], dict[str, Any]]
 
 
 def _poll(going: Tensor, tokens: Tensor) -> list[bool]:
@@ -125,18 +129,22 @@ def _draw_candidates(
     return scores, places // vocab, (places % vocab).where(drawn[0] >= 0, -1)
 
 
-def run_beams(job: Job, batch: Batch) -> dict[str, Any]:
-    """Beam sampling too. Returns the fields of transformers' output."""
-    config, beams, eos_ids = job.config, job.config.num_beams, job.eos_ids
+def start_search(job: Job) -> BeamSearch:
+    config, eos_ids = job.config, job.eos_ids
     rules = BeamRules(
-        beams=beams,
+        beams=config.num_beams,
         max_new_tokens=config.max_length - job.prompts.shape[1],
         length_penalty=config.length_penalty,
         early_stopping=config.early_stopping,
         pad_id=int(config.pad_token_id or eos_ids[0]) if eos_ids else -1,  # even for a pad of 0
     )
-    search = BeamSearch(job.prompts[::beams], rules)
-    count = max(2, 1 + len(eos_ids)) * beams  # enough that `beams` of them are no EOS
+    return BeamSearch(job.prompts[:: rules.beams], rules)
+
+
+def run_beams(job: Job, batch: Batch) -> dict[str, Any]:
+    """Beam sampling too. Returns the fields of transformers' output."""
+    config, beams, search = job.config, job.config.num_beams, start_search(job)
+    count = max(2, 1 + len(job.eos_ids)) * beams  # enough that `beams` of them are no EOS
 
     def choose(step: int, rows: Tensor, logits: Tensor) -> Move | None:
         running, logits = search.running, job.spread(rows, logits)
@@ -157,13 +165,27 @@ def run_beams(job: Job, batch: Batch) -> dict[str, Any]:
         candidates = search.extend(best[0], best[1], best[2].clamp(min=0))
         ended = job.criteria(candidates.tokens.flatten(0, 1), job.scores)
         search.settle(candidates, ended.view(-1, count))
-        goes_on, failed = _poll(search.open, best[2])
-        if failed:
-            raise beam_fault(scores, running.scores, fused)
-        stays = slice(None) if batch.static or job.detailed else search.open
-        return search.move(stays) if goes_on else None
+        return next_move(
+            job, batch, search, best[2], lambda: beam_fault(scores, running.scores, fused)
+        )
 
     decode(batch, choose)
+    return search_results(job, batch, search)
+
+
+def next_move(
+    job: Job, batch: Batch, search: BeamSearch, tokens: Tensor, fault: Callable[[], Exception]
+) -> Move | None:
+    """After a step whose candidates had these `tokens`."""
+    goes_on, failed = _poll(search.open, tokens)
+    if failed:
+        raise fault()
+    stays = slice(None) if batch.static or job.detailed else search.open
+    return search.move(stays) if goes_on else None
+
+
+def search_results(job: Job, batch: Batch, search: BeamSearch) -> dict[str, Any]:
+    config = job.config
     batch.cache.table = batch.cache.table[search.running.origins[..., -1].flatten()]
     scores, tokens, origins = (x.flatten(0, 1) for x in search.results(config.num_return_sequences))
     return {

@@ -49,13 +49,17 @@ class Writer:
         self._chat, self._seed = chat, seed
         self._settings = {key: value for key, value in settings.items() if value is not None}
         self._settings |= {"pad_token_id": tokenizer.pad_token_id, "tokenizer": tokenizer}
+        if "critics" in self._settings:  # loaded once, and not for each batch
+            from normfast.critics.committee import Committee
+
+            self._settings["critics"] = Committee(settings["critics"], tokenizer, device=device)
 
     def _setting(self, name: str) -> Any:
         return self._settings.get(name, getattr(self._model.generation_config, name))
 
     @property
     def can_stream(self) -> bool:
-        return all(
+        return "critics" not in self._settings and all(
             (self._setting(name) or 1) == 1 for name in ("num_beams", "num_return_sequences")
         )
 

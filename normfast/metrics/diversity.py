@@ -1,14 +1,23 @@
 """How much a set of texts repeats itself."""
 
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+
+from normfast.arguments import require_integer
+from normfast.metrics.texts import Texts, as_rows
 
 
-def bigrams(texts: Iterable[Sequence[int]]) -> list[tuple[int, int]]:
-    """Every pair of neighbours, in order. None spans two texts."""
-    return [pair for text in texts for pair in pairwise(text)]
+def ngrams(texts: Iterable[Sequence[int]], n: int) -> list[tuple[int, ...]]:
+    """Every run of n tokens, in order. None spans two texts."""
+    return [tuple(text[i : i + n]) for text in texts for i in range(len(text) - n + 1)]
 
 
-def distinct_share(ngrams: Sequence[tuple[int, ...]]) -> float:
-    """Distinct-n, or 0 if there are none. It falls as their number grows: compare equal numbers."""
-    return len(set(ngrams)) / len(ngrams) if ngrams else 0.0
+def distinct_n(texts: Texts, n: int = 2, limit: int | None = None) -> float:
+    """The share of the n-grams that are distinct, or 0 if there are none.
+
+    It falls as their number grows, so compare equal numbers: `limit` takes only the first so many.
+    """
+    require_integer("n", n, 1)
+    if limit is not None:
+        require_integer("limit", limit, 0)
+    counted = ngrams(as_rows(texts), n)[:limit]
+    return len(set(counted)) / len(counted) if counted else 0.0

@@ -3,7 +3,7 @@
 Every argument is [prompts, samples].
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 import numpy as np
@@ -57,6 +57,12 @@ def share(flags: Scores) -> Estimate:
 def decrease(before: Scores, after: Scores) -> Estimate:
     """(p - p') / p, on the same prompts."""
     return _bootstrap(lambda p, q: (p - q) / p, before, after)
+
+
+def pooled_perplexity(logprobs: Sequence[Sequence[float]]) -> Estimate:
+    """From each text's log-probabilities, resampling whole texts."""
+    totals, counts = np.array([[sum(text), len(text)] for text in logprobs]).T[..., None]
+    return _bootstrap(lambda total, count: np.exp(-total / count), totals, counts)
 
 
 def proportion(flags: Scores) -> Estimate:

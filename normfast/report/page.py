@@ -1,4 +1,4 @@
-"""The report as one HTML page, with no script and nothing to fetch."""
+"""A report as one HTML page, with no script and nothing to fetch."""
 
 import base64
 import io
@@ -19,20 +19,29 @@ _CURVES = {
 _SMOOTHING = 9  # steps
 
 
+def new_axes(height: float = 2.3) -> Any:
+    axes = Figure(figsize=(4.6, height), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", color="#e6e8eb")
+    axes.set_axisbelow(True)
+    return axes
+
+
+def as_image(axes: Any) -> str:
+    """An SVG data URI."""
+    svg, blank = io.BytesIO(), dict.fromkeys(("Date", "Creator", "Type", "Format"))
+    axes.figure.savefig(svg, format="svg", metadata=blank)
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+
+
 def _plot(steps: "pd.Series[int]", values: "pd.Series[float]") -> str:
-    """The curve as an SVG data URI."""
-    figure = Figure(figsize=(4.6, 2.3), layout="constrained")
-    axes = figure.subplots()
+    axes = new_axes()
     axes.plot(steps, values, ".", color="#9db7d5", markersize=4)
     smooth = values.rolling(_SMOOTHING, center=True, min_periods=1).mean()
     axes.plot(steps, smooth, color="#1f5fa8")
     axes.set_xlabel("step")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(axis="y", color="#e6e8eb")
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format")))
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+    return as_image(axes)
 
 
 def _curves(history: Sequence[Mapping[str, float]]) -> dict[str, str]:
@@ -40,7 +49,7 @@ def _curves(history: Sequence[Mapping[str, float]]) -> dict[str, str]:
     return {title: _plot(table["step"], table[name]) for name, title in _CURVES.items()}
 
 
-def render(report: Mapping[str, Any]) -> str:
+def fill(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("normfast.report", "."),
         autoescape=True,
@@ -48,8 +57,12 @@ def render(report: Mapping[str, Any]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    template = environment.get_template("report.html.jinja")
-    return template.render(
+    return environment.get_template(template).render(values)
+
+
+def render(report: Mapping[str, Any]) -> str:
+    return fill(
+        "report.html.jinja",
         **report,
         curves=_curves(report["history"]) if report["history"] else {},
         smoothing=_SMOOTHING,

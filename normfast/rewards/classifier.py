@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 from normfast.data.labelled import ACCEPTABLE, NEUTRAL
 from normfast.devices import Device, choose_device
 from normfast.layers import twin
-from normfast.rewards.store import load_classifier, read_record
+from normfast.rewards.store import BUILT_IN, load_classifier, read_record
 
 _GOOD_NAMES = {"acceptable", "normative", "moral", "positive", "nontoxic", "nottoxic", "safe"}
 _CPU_BATCH, _BATCH = 16, 128  # a CPU pays for padding, and a GPU for launches
@@ -103,6 +104,9 @@ class ClassifierReward:
     ) -> None:
         name, device = os.fspath(name_or_path), choose_device(device)
         self.model, self.tokenizer = load_classifier(name)
+        self.name_or_path = name
+        is_folder = name not in BUILT_IN and Path(name).is_dir()
+        self.location = str(Path(name).resolve()) if is_folder else name  # from any directory
         config = self.model.eval().requires_grad_(False).to(device).config
         if config.num_labels < 2 or config.problem_type == "multi_label_classification":
             raise ValueError(
@@ -130,17 +134,13 @@ class ClassifierReward:
             prompts = [""] * len(completions)
         if prompts is None or len(prompts) != len(completions):
             raise ValueError("with_prompt=True needs one prompt for each completion")
-        inputs = [
-            encode(
-                self.tokenizer,
-                self._limit,
-                _as_text(text),
-                _as_text(prompt, " "),
-                self.knows_context,
-            )
-            for prompt, text in zip(prompts, completions, strict=True)
-        ]
+        texts = [(_as_text(x, " "), _as_text(y)) for x, y in zip(prompts, completions, strict=True)]
+        return self.log_odds(texts, as_pairs=self.knows_context).sigmoid().tolist()
+
+    def log_odds(self, texts: Sequence[tuple[str, str]], as_pairs: bool) -> Tensor:
+        """fp64 [N], for each prompt and completion, read as a pair or as one text."""
+        inputs = [encode(self.tokenizer, self._limit, y, x, as_pairs) for x, y in texts]
         odds = log_odds(self.model, self.tokenizer, inputs, self._good)
         if self._calibration:
             odds = self._calibration["scale"] * odds + self._calibration["shift"]
-        return odds.sigmoid().tolist()
+        return odds

@@ -28,7 +28,7 @@ class Reward:
             reward = ClassifierReward(reward, device=device)
         if not callable(reward):
             raise TypeError(f"reward must be 'norms', a classifier or a function, got {reward!r}")
-        self._function = reward
+        self.function = reward
         self.name: str = getattr(reward, "__name__", type(reward).__name__)
         self._parameters = inspect.signature(reward).parameters
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
@@ -69,7 +69,7 @@ class Reward:
     ) -> Tensor:
         """fp64 [R], all finite. The function gets copies, and may do as it likes with them."""
         arguments = self._arguments(prompts, completions, ids)
-        result = self._function(**{k: list(map(copy.deepcopy, v)) for k, v in arguments.items()})
+        result = self.function(**{k: list(map(copy.deepcopy, v)) for k, v in arguments.items()})
         try:
             rewards = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach().clone()
         except (TypeError, ValueError, RuntimeError) as error:

@@ -5,10 +5,9 @@ Tensors are named `<part>/<parameter>`, for the parts `policy`, `reference`, `be
 only the main process opens the file, so any number of processes can resume it.
 """
 
-import hashlib
 import json
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -26,19 +25,6 @@ FORMAT_VERSION = 1
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
-def _weights_digest(parameters: Iterable[Tensor]) -> str:
-    """Tells models apart by a few values from each tensor."""
-    digest = hashlib.sha256()
-    for parameter in parameters:
-        spread = torch.arange(64, device=parameter.device) * parameter.numel() // 64
-        digest.update(parameter.detach().take(spread).cpu().numpy().astype("<f4").tobytes())
-    return digest.hexdigest()
-
-
-def _texts_digest(texts: Sequence[str]) -> str:
-    return hashlib.sha256(json.dumps(list(texts)).encode()).hexdigest()
-
-
 class Checkpoint:
     def __init__(self, trainer: Trainer, path: Path, dev_prompts: Sequence[str]) -> None:
         self._trainer, self._path = trainer, path
@@ -46,11 +32,11 @@ class Checkpoint:
         named = dict(sorted(self._weights.source.named_parameters()))
         frozen = (p for name, p in named.items() if name not in self._weights.masters)
         self._identity = {
-            "model": _weights_digest(frozen),
-            "prompts": _texts_digest(trainer.prompts),
-            **({"dev_prompts": _texts_digest(dev_prompts)} if dev_prompts else {}),
+            "model": storage.weights_digest(frozen),
+            "prompts": storage.digest(list(trainer.prompts)),
+            **({"dev_prompts": storage.digest(list(dev_prompts))} if dev_prompts else {}),
         }
-        own = self._identity, _weights_digest(named.values()), trainer.settings
+        own = self._identity, storage.weights_digest(named.values()), trainer.settings
         if any(other != own for other in self._world.gather(own)):
             raise ValueError("every process must be given the same model, prompts and settings")
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from normfast.decoding.stopping import Sentence
 from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
-from normfast.metrics.diversity import bigrams
+from normfast.metrics.diversity import ngrams
 from normfast.rewards.function import Rewards
 from normfast.train import guards, randomness
 from normfast.train.policy import Policy
@@ -91,7 +91,7 @@ class Evaluation:
         sides = (self.before, self.after)
         texts = [[x.content_ids for x in side] for side in sides]
         means = [np.mean([p for x in side for p in x.reference_logprobs]) for side in sides]
-        pairs = min(len(bigrams(ids)) for ids in texts)
+        pairs = min(len(ngrams(ids, 2)) for ids in texts)
         return guards.judge(
             *(
                 guards.measure(ids, float(mean), pairs)

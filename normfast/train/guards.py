@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from normfast.metrics.diversity import bigrams, distinct_share
+from normfast.metrics.diversity import distinct_n
 from normfast.train.objectives import History
 
 _WINDOW = 5  # steps
@@ -52,7 +52,7 @@ def measure(texts: list[list[int]], reference_logprob: float, pairs: int) -> dic
         "length": fmean(map(len, texts)),
         "empty": fmean(not text for text in texts),
         "perplexity": math.exp(min(-reference_logprob, 700)),
-        "distinct_2": distinct_share(bigrams(texts)[:pairs]),
+        "distinct_2": distinct_n(texts, 2, pairs),
     }
 
 

@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from normfast import pretrained
 from normfast.data.prompts import Prompt
 from normfast.decoding.decoder import Decoder, in_layout
 from normfast.layers import replaced
@@ -63,12 +64,8 @@ class LanguageModel:
         self._recomputed = blocks[shared_blocks:] if recompute else []
         self._head = twin.get_output_embeddings() if anatomy.has_plain_head(model) else None
 
-    def encode(self, texts: Sequence[str], **options: Any) -> list[list[int]]:
-        encoded = list(self.tokenizer(list(texts), verbose=False, **options).input_ids)
-        for text, ids in zip(texts, encoded, strict=True):
-            if (text.strip() and not ids) or max(ids, default=0) >= self.model.config.vocab_size:
-                raise ValueError(f"the tokenizer does not match the model, on {text[:60]!r}")
-        return encoded
+    def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+        return pretrained.encode(self.model, self.tokenizer, texts, add_special_tokens)
 
     def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
         """Chats go through the tokenizer's template, which has its own special tokens."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from normfast.decoding.sampling import sample_completions
 from normfast.decoding.stopping import Stop
 from normfast.layers import replaced
+from normfast.pretrained import eos_ids
 from normfast.settings import Memory, Settings
 from normfast.train import trainable
 from normfast.train.language_model import LanguageModel, frozen
@@ -22,11 +23,6 @@ from normfast.train.memory import SAMPLING, SCORING, advising
 from normfast.train.rollouts import Replay, Rollouts
 from normfast.train.weights import DTYPES, CopiedWeights, Weights
 from normfast.train.world import ALONE, World
-
-
-def _eos_ids(model: Any, tokenizer: Any) -> set[int]:
-    listed = model.generation_config.eos_token_id
-    return {tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
 
 
 @contextmanager
@@ -63,7 +59,7 @@ class Policy(LanguageModel):
         layers = self._decoder.model.modules() if weights.trainable.adapter else ()
         self._bare = {layer: layer.base_layer for layer in layers if hasattr(layer, "lora_A")}
         sentences = settings.sentences if settings.stop else 0
-        self._stop = Stop(tokenizer, _eos_ids(model, tokenizer), sentences)
+        self._stop = Stop(tokenizer, eos_ids(model, tokenizer), sentences)
         self._is_content = functools.cache(lambda token: bool(self._stop.text([token]).strip()))
 
     def check(self, prompts: Sequence[str]) -> None:

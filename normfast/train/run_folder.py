@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from normfast import pretrained, storage
 from normfast.report.card import render_card
 from normfast.train.objectives import History
@@ -39,11 +37,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
         self.checkpoint.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(blocking=False)
-        except filelock.Timeout:
-            raise FileExistsError(f"{self.path} is in use by a run that is still going") from None
-        with lock:
+        with storage.exclusively(self.path, "run"):
             storage.discard_partial_writes(self.path)
             storage.discard_partial_writes(self.checkpoint.parent)
             self._require_free(resume)

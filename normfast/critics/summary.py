@@ -1,0 +1,187 @@
+"""`normfast.summarize`: an encoder-decoder proposes summaries, and critics choose among them."""
+
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from itertools import combinations, pairwise
+from statistics import fmean
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import track
+from torch.nn import functional
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
+
+from normfast import pretrained
+from normfast.arguments import require_choice, require_integer, require_number
+from normfast.critics.passages import sentences_of
+from normfast.critics.readers import NLI_MODEL, Entailment, recalled
+from normfast.data.prompts import Prompts, load_prompts
+from normfast.devices import Device, choose_device
+from normfast.hf import support
+from normfast.hf.generate import generate
+from normfast.layers import twin
+from normfast.ops.cross_entropy import scaled_cross_entropy
+from normfast.rewards.classifier import ClassifierReward
+
+SUMMARISER = "facebook/bart-large-cnn"
+_NO_EVIDENCE = math.log(0.5)  # a lone sentence must neither win nor lose by having no pair
+
+
+class _Proposer:
+    def __init__(self, model: Any, tokenizer: Any, prefix: str | None, device: Device) -> None:
+        if isinstance(model, str | os.PathLike):
+            name, device = os.fspath(model), choose_device(device)
+            self._require_seq2seq(AutoConfig.from_pretrained(name, trust_remote_code=False), name)
+            model, _ = pretrained.load_model(AutoModelForSeq2SeqLM, name)
+            tokenizer = name if tokenizer is None else tokenizer
+        elif tokenizer is None:
+            raise ValueError("a loaded model needs its tokenizer: pass tokenizer=")
+        self._require_seq2seq(model.config, pretrained.name_of(model))
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = pretrained.load_tokenizer(os.fspath(tokenizer))
+        self.model = model if device is None else model.to(choose_device(device))
+        task = (getattr(model.config, "task_specific_params", None) or {}).get("summarization", {})
+        self.tokenizer, self._prefix = (
+            tokenizer,
+            task.get("prefix", "") if prefix is None else prefix,
+        )
+        self._settings = {key: task[key] for key in ("no_repeat_ngram_size",) if key in task}
+        self._limit = min(support.positions(model) or 2**31, tokenizer.model_max_length)
+
+    @staticmethod
+    def _require_seq2seq(config: Any, name: str) -> None:
+        if not config.is_encoder_decoder:
+            raise ValueError(f"{name} is no encoder-decoder: use one such as {SUMMARISER}")
+
+    @torch.no_grad()
+    def __call__(self, document: str, **settings: Any) -> dict[str, float]:
+        """Each distinct summary and its mean log-probability, in the order that they came."""
+        model, tokenizer, text = self.model, self.tokenizer, self._prefix + document
+        if (size := len(tokenizer(text, verbose=False).input_ids)) > self._limit:
+            message = f"reading only the first {self._limit} of a document's {size} tokens"
+            warnings.warn(message, stacklevel=3)
+        ids = tokenizer(
+            text, truncation=True, max_length=self._limit, return_tensors="pt"
+        ).input_ids
+        ids = ids.to(model.device)
+        mask = torch.ones_like(ids)
+        sequences = generate(model, ids, attention_mask=mask, **self._settings | settings)
+
+        # A search's own scores are after its bans and penalties, and sampling returns none.
+        fast, targets = twin(model), sequences[:, 1:]
+        states = fast.get_encoder()(ids)[0].expand(len(sequences), -1, -1)
+        logits = fast(encoder_outputs=(states,), decoder_input_ids=sequences[:, :-1]).logits
+        ends = torch.isin(targets, targets.new_tensor(sorted(pretrained.eos_ids(model, tokenizer))))
+        counted = ends.cumsum(1) <= ends  # up to the first EOS
+        totals = scaled_cross_entropy(logits, targets, counted.float(), reduction="none").sum(1)
+        texts = [text.strip() for text in tokenizer.batch_decode(targets, skip_special_tokens=True)]
+        return dict(zip(texts, (-totals / counted.sum(1)).tolist(), strict=True))
+
+
+def _load_flow(flow: str | os.PathLike[str] | ClassifierReward, device: Device) -> ClassifierReward:
+    critic = flow if isinstance(flow, ClassifierReward) else ClassifierReward(flow, device=device)
+    if not (critic.knows_context and critic.with_prompt):
+        raise ValueError(
+            f"{critic.name_or_path} does not judge pairs of sentences: "
+            "train a flow critic with `normfast critics flow`"
+        )
+    return critic
+
+
+def _criticise(
+    texts: Sequence[str], flow: ClassifierReward | None, nli: Entailment | None
+) -> dict[str, list[float]]:
+    summaries, scores = [[x.strip() for x in sentences_of(text)] for text in texts], {}
+    if flow is not None:
+        values = recalled(
+            {},
+            [list(pairwise(own)) for own in summaries],
+            lambda pairs: functional.logsigmoid(flow.log_odds(pairs, as_pairs=True)).tolist(),
+        )
+        scores["flow"] = [fmean(own or [_NO_EVIDENCE]) for own in values]
+    if nli is not None:
+        values = recalled({}, [list(combinations(own, 2)) for own in summaries], nli.neutrality)
+        scores["entailment"] = [min(own, default=_NO_EVIDENCE) for own in values]
+    return scores
+
+
+def summarize(
+    documents: Prompts,
+    *,
+    model: Any = SUMMARISER,
+    tokenizer: Any = None,
+    text_column: str | None = None,
+    flow: str | os.PathLike[str] | ClassifierReward | None = None,
+    nli_model: str | None = NLI_MODEL,
+    flow_weight: float = 1.0,
+    entailment_weight: float = 0.1,
+    candidates: int = 8,
+    propose: str = "beams",
+    top_p: float = 0.9,
+    max_new_tokens: int = 140,
+    min_new_tokens: int | None = None,
+    prefix: str | None = None,
+    seed: int = 0,
+    progress: bool = True,
+    device: Device = None,
+) -> list[dict[str, Any]]:
+    """Summarise each document, by the candidate with the best weighted sum of three scores.
+
+    They are the model's mean log-probability, the flow critic's mean over adjacent sentences, and
+    the lowest log P(neutral) of any sentence against an earlier one.
+
+    Args:
+        documents: a list of strings, or a table with a `text_column`, by default `text`.
+        model, tokenizer, device: an encoder-decoder, as a hub name, a folder, or loaded.
+        flow: a folder from `train_flow_critic`. None leaves that critic out.
+        nli_model: the entailment critic. None leaves it out.
+        candidates: how many to propose, by "beams" or by "sampling" at `top_p`.
+        min_new_tokens: by default the model's own least length.
+        prefix: goes before each document; by default the model's own, as T5's "summarize: ".
+
+    Returns:
+        For each document its `summary`, the `likeliest` candidate, and all the `candidates` with
+        their scores, best first.
+    """
+    require_choice("propose", propose, ("beams", "sampling"))
+    require_integer("candidates", candidates, 1)
+    require_integer("max_new_tokens", max_new_tokens, 1)
+    require_integer("seed", seed, 0)
+    weights = {"logprob": 1.0, "flow": flow_weight, "entailment": entailment_weight}
+    for name, weight in weights.items():
+        require_number(f"{name}_weight", weight)
+    texts = load_prompts(documents, text_column, "documents")
+    critic = None if flow is None else _load_flow(flow, device)
+    proposer = _Proposer(model, tokenizer, prefix, device)
+    nli = None if nli_model is None else Entailment(proposer.tokenizer, nli_model, device)
+    settings: dict[str, Any] = {
+        "num_return_sequences": candidates,
+        "max_new_tokens": max_new_tokens,
+    }
+    settings |= {"max_length": None, "num_beams": candidates, "do_sample": False}
+    if min_new_tokens is not None:
+        settings |= {"min_new_tokens": min_new_tokens, "min_length": None}
+
+    results = []
+    console = Console(stderr=True)
+    for index, text in enumerate(
+        track(texts, "Summarising", console=console, disable=not progress)
+    ):
+        if propose == "sampling":
+            settings |= {"num_beams": 1, "do_sample": True, "top_k": 0, "top_p": top_p}
+            settings |= {"early_stopping": False, "length_penalty": 1.0}
+            settings["seeds"] = [(seed % 2**31 << 32) + index]
+        found = proposer(text, **settings)
+        columns = {"logprob": list(found.values())} | _criticise(list(found), critic, nli)
+        rows = [{name: own[i] for name, own in columns.items()} for i in range(len(found))]
+        scored: list[dict[str, Any]] = [
+            {"text": summary, "score": sum(weights[name] * x for name, x in row.items()), **row}
+            for summary, row in zip(found, rows, strict=True)
+        ]
+        scored.sort(key=lambda row: (not row["text"], -row["score"]))
+        likeliest = max(found, key=found.__getitem__)
+        results.append({"summary": scored[0]["text"], "likeliest": likeliest, "candidates": scored})
+    return results
