@@ -9,7 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 import normfast
+from normfast.report import study
 from normfast.report.page import render
+from normfast.studies.tracing import Tracer
 from tests import tiny
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
@@ -66,3 +68,30 @@ def test_a_version_1_key_reads_its_sheet():
     """The sheet's ratings are synthetic."""
     found = normfast.read_ratings(V1 / "ratings/key.json", V1 / "ratings/sheet.csv")
     assert [found["non_normative"][side]["value"] for side in ("before", "after")] == [1, 0]
+
+
+def test_a_version_1_committee_gives_its_scores():
+    committee = normfast.Committee.load(V1 / "committee")
+    stored = json.loads((V1 / "scores.json").read_text())["committee"]
+    found = {name: x.judge([[5, 6]], [[7, 5, 8]]).item() for name, x in committee.critics.items()}
+    assert found == pytest.approx(stored, abs=1e-5)
+    assert committee.record["updates"] == 1
+
+
+def test_a_version_1_study_resumes_from_its_texts_and_reads_its_sheet(tmp_path, monkeypatch):
+    """The sheet's ratings are synthetic."""
+    folder = shutil.copytree(V1 / "study", tmp_path / "study")
+    stored, texts = study.read_study(folder)
+    assert texts[0]["prompt"] in study.render(stored, texts)
+    monkeypatch.delattr(Tracer, "write")
+    record = normfast.study(
+        V1 / "start",
+        folder / "human.txt",
+        folder,
+        **{"methods": ["top_k=5"], "sweep_texts": 0, "prompt_tokens": 1, "new_tokens": 2},
+        ratings=folder / "sheet.csv",
+        ratings_key=folder / "key.json",
+        resume=True,
+    )
+    assert record["table"][1].pop("huse") == stored["table"][1].pop("huse") == 1
+    assert record["table"][1]["perplexity"] == pytest.approx(stored["table"][1]["perplexity"])

@@ -64,7 +64,7 @@ def tests() -> dict[str, Stage]:
         rest = "not fp32 and not fp16 and not bf16"
         stages[f"{name}: other ops"] = Stage([*chosen, "tests/ops", "-k", rest])
         stages[f"{name}: graphs and streams"] = Stage([*chosen, "tests/gpu/test_launches.py"])
-        loops = [*PYTEST, "tests/gpu/test_loops.py"]
+        loops = [*PYTEST, "tests/gpu/test_loops.py", "tests/gpu/test_steering.py"]
         stages[f"{name}: generate and train"] = Stage(loops, {"NORMFAST_BACKEND": name})
     sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "kns=normfast"]
     suite = [*PYTEST, "tests/ops", "--backend=cuda", "--effort=0.001"]

@@ -40,4 +40,5 @@ def test_bad_rows_are_marked_on_a_pretend_gpu():
 
 
 def test_the_loops_on_a_pretend_gpu():
-    assert_passes(45, "tests/gpu/test_loops.py", "tests/gpu/test_speed.py", "--device=pretend")
+    files = [f"tests/gpu/test_{name}.py" for name in ("loops", "speed", "steering")]
+    assert_passes(48, *files, "--device=pretend")
