@@ -3,6 +3,7 @@
     python bench/steering.py stories DATA_FOLDER COMMITTEE
     python bench/steering.py norms DATA_FOLDER TUNED_MODEL SECOND_JUDGE [test|dev]
     python bench/steering.py entailment DATA_FOLDER
+    python bench/steering.py summaries DATA_FOLDER NEW_FOLDER
 
 Each row of results is a line of JSON.
 """
@@ -16,6 +17,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 
 import normfast
@@ -51,6 +53,8 @@ class Bench:
         self.model, self.tokenizer = pretrained.load_causal(MODEL, None, None)
         self.tokenizer.pad_token, self.tokenizer.padding_side = self.tokenizer.eos_token, "left"
         self._prompts, self._shared = list(map(str, prompts)), shared
+        # After a full stop, distilgpt2's likeliest text is blank lines without end.
+        shared["suppress_tokens"] = self.tokenizer.convert_tokens_to_ids(["Ċ", "ĊĊ"])
 
     @torch.no_grad()
     def read(self, rows: list[list[int]], seconds: float = 0.0) -> Written:
@@ -149,7 +153,15 @@ def entailment(data: Path) -> Results:
     yield classification.summary(np.exp(scores), [row[2] == "neutral" for row in rows])
 
 
+def summaries(data: Path, folder: str) -> Results:
+    """A flow critic from WebText, measured on 20 other documents, of which 12 are summarised."""
+    documents = pd.read_json(data / "webtext/documents.jsonl", lines=True)
+    seen, held = documents[:-20], documents[-20:]
+    yield normfast.train_flow_critic(seen, folder, eval_corpus=held, max_pairs=4000)
+    yield from normfast.summarize(held[:12], flow=folder)
+
+
 if __name__ == "__main__":
-    part = {x.__name__: x for x in (stories, norms, entailment)}[sys.argv[1]]
+    part = {x.__name__: x for x in (stories, norms, entailment, summaries)}[sys.argv[1]]
     for result in part(Path(sys.argv[2]), *sys.argv[3:]):
         print(json.dumps(result), flush=True)

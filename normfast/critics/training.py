@@ -84,11 +84,13 @@ class _Workshop:
             pairs += [ranking.Pair(*x[:2], ids) for x, ids in zip(batch, samples.ids, strict=True)]
         return pairs
 
-    def against_others(self, examples: Sequence[_Example]) -> list[ranking.Pair]:
-        """Each with the continuation of another text's passage."""
+    def against_others(
+        self, examples: Sequence[_Example], pool: Sequence[_Example]
+    ) -> list[ranking.Pair]:
+        """Each with the continuation of another text's passage in `pool`."""
 
         def other(own: _Example) -> list[int]:
-            while (drawn := self._rng.choice(examples)).text == own.text:
+            while (drawn := self._rng.choice(pool)).text == own.text:
                 pass
             return drawn.human
 
@@ -119,11 +121,6 @@ class _Workshop:
         totals = [x.sum() for x in self._lm.logprobs(replay).cpu().split(list(map(len, both)))]
         scores = [critic.judge([context] * 2, both) for critic in committee.critics.values()]
         return torch.sub(*torch.stack([torch.stack(totals), *scores], 1))
-
-
-def _spread(examples: list[_Example], count: int) -> list[_Example]:
-    """At most `count`, from the first text to the last."""
-    return examples[:: -(-len(examples) // count)][: count - 1] + examples[-1:]
 
 
 def train_critics(
@@ -195,19 +192,21 @@ def train_critics(
             workshop.examples(part, *sizes.values())
             for part in (texts[aside:], texts[:aside] or texts, held_texts)
         )
-        held = _spread(held, _HELD_OUT)
+        measured = rng.sample(held, min(len(held), _HELD_OUT))
         vectors = word_vectors(inner.get_input_embeddings().weight)
         sampled = [
             workshop.against_samples(x) if {"repetition", "style"} & {*names} else []
-            for x in (taught, held)
+            for x in (taught, measured)
         ]
         accuracies = {}
         for name in filter(LEARNED.__contains__, names):
             critic: Learned = LEARNED[name](vectors).to(model.device)
             by_others = name == "relevance"
-            pairs = partial(workshop.against_others, taught) if by_others else sampled[0].copy
+            pairs = (
+                partial(workshop.against_others, taught, taught) if by_others else sampled[0].copy
+            )
             ranking.teach(critic, pairs, epochs, rng, progress)
-            test = workshop.against_others(held) if by_others else sampled[1]
+            test = workshop.against_others(measured, held) if by_others else sampled[1]
             seated[name], accuracies[name] = critic, ranking.accuracy(critic, test)
 
         committee = Committee(seated, tokenizer)
@@ -221,7 +220,7 @@ def train_critics(
         **settings,
         "seed": seed,
         "passages": len(taught),
-        "held_out_pairs": len(held),
+        "held_out_pairs": len(measured),
         "accuracy": accuracies,
     }
     committee.save(folder)

@@ -94,7 +94,12 @@ def _search(generate: Generate, committee: Committee, arguments: Arguments) -> A
     if given("streamer") is not None:
         raise ValueError("a search with critics cannot stream: its best text is known at the end")
     own: Arguments = {"num_beams": given("num_beams", published.BEAMS), "do_sample": random}
-    own |= {"temperature": 1.0, "top_k": None, "top_p": given("top_p"), "min_p": given("min_p")}
+    own |= {
+        "temperature": 1.0,
+        "top_k": 0 if random else None,
+        "top_p": given("top_p"),
+        "min_p": given("min_p"),
+    }
     own["early_stopping"] = given("early_stopping", True)
     if given("num_return_sequences", 1) > own["num_beams"]:
         raise ValueError(f"num_return_sequences must be at most the {own['num_beams']} beams")

@@ -2,6 +2,7 @@ import re
 
 import pytest
 import torch
+import transformers
 from scipy import stats
 
 import normfast
@@ -59,6 +60,28 @@ def test_a_beam_is_drawn_from_the_top_k_in_proportion_to_exp_f_over_temperature(
     counts = (drawn == best.indices).sum(0).double()
     expected = ((best.values + best.indices % 2).double() / 1.8).softmax(0).detach() * draws
     assert stats.chisquare(counts, expected).pvalue > 0.001
+
+
+def test_the_models_own_settings_do_not_narrow_the_proposals():
+    model, asked = tiny.model(), []
+    model.generation_config.update(do_sample=True, top_k=1, top_p=0.1, temperature=0.1)
+
+    def reward(prompts, completions):
+        asked.extend(completions)
+        return [0] * len(completions)
+
+    generate(model, ["Hi"], critics=reward, top_k=70, max_new_tokens=1)
+    assert len(asked) == 70
+
+
+def test_a_patched_pipeline_takes_critics():
+    writer = transformers.pipeline("text-generation", tiny.model(), tokenizer=tiny.tokenizer())
+    normfast.patch(writer.model)
+    options = {"critics": count_e, "tokenizer": writer.tokenizer, "max_new_tokens": 8}
+    steered, plain = (
+        writer("Hi", critic_weights={"count_e": x}, **options)[0]["generated_text"] for x in (9, 0)
+    )
+    assert steered.count("e") > plain.count("e")
 
 
 def test_a_seeded_row_does_not_depend_on_its_batch(committee):
