@@ -48,9 +48,9 @@ PYBIND11_MODULE(_cpu, module) {
   bind_ops<int>(kernels);
   kernels.def(
       "linear",
-      [](const Kernels& k, MatrixTuple x, MatrixTuple weight, Address bias, MatrixTuple out,
-         int threads) {
-        const LinearArgs args{matrix(x), matrix(weight), at<float>(bias), matrix(out)};
+      [](const Kernels& k, MatrixTuple x, MatrixTuple weight, Address bias, int64_t bias_stride,
+         MatrixTuple out, int threads) {
+        const LinearArgs args{matrix(x), matrix(weight), at<float>(bias), bias_stride, matrix(out)};
         (args.weight.col_stride == 1 ? k.linear_by_output : k.linear_by_input)(args, threads);
       },
       NoGil());

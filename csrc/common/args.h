@@ -123,7 +123,8 @@ struct CrossEntropyArgs {
 // out = x @ weight.T + bias, in fp32. One of the weight's strides is 1, and out's rows are dense.
 struct LinearArgs {
   Matrix x, weight;
-  const float* bias;  // or null
+  const float* bias;    // or null
+  int64_t bias_stride;  // between its rows: 0 for a vector. It may be `out` itself
   Matrix out;
 };
 

@@ -83,8 +83,12 @@ class Block {
         const float* sums = &sums_[j * rows + r * kCols];
         float* out = args.out.floats(row + r, col + j);
         const int n = std::min(kCols, cols - j);
-        if (!args.bias) std::copy_n(sums, n, out);
-        for (int i = 0; args.bias && i < n; ++i) out[i] = sums[i] + args.bias[col + j + i];
+        if (args.bias) {
+          const float* bias = args.bias + (row + r) * args.bias_stride + col + j;
+          for (int i = 0; i < n; ++i) out[i] = sums[i] + bias[i];
+        } else {
+          std::copy_n(sums, n, out);
+        }
       }
     }
   }

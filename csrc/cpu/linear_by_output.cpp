@@ -79,7 +79,8 @@ void tile(const LinearArgs& args, const Block& block, const float* packed, int64
                                                 ahead, kCols * p / panels, kCols * (p + 1) / panels,
                                                 sums);
     for (int r = 0; r < rows; ++r, out += args.out.row_stride) {
-      const float* base = block.k ? out : args.bias ? args.bias + col : kNoBias;
+      const int64_t at = (block.row + p * kPanel + r) * args.bias_stride + col;
+      const float* base = block.k ? out : args.bias ? args.bias + at : kNoBias;
       for (int j = 0; j < cols; ++j) out[j] = base[j] + sums[j][r];
     }
   }

@@ -51,7 +51,8 @@ class Cpu(Native):
             return super().linear(x, weight, bias, out)
         out = self.empty(x, rows, cols) if out is None else out
         weight, bias = weight if 1 in weight.stride() else weight.contiguous(), dense(bias)
+        addend = address(bias), cols if bias is not None and bias.dim() == 2 else 0
         self._kernels.linear(
-            matrix(x), matrix(weight), address(bias), matrix(out), torch.get_num_threads()
+            matrix(x), matrix(weight), *addend, matrix(out), torch.get_num_threads()
         )
         return out

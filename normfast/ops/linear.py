@@ -22,11 +22,12 @@ class _Linear(torch.autograd.Function):
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
         product = backend.select(grad.device).linear
-        return (
-            product(grad, weight.T, None) if for_x else None,
-            product(grad.T, x.T, None) if for_weight else None,
-            grad.sum(0) if for_bias else None,
-        )
+        d_weight = None
+        if for_weight:  # in the weight's own layout, or autograd would copy it into that
+            by_input = weight.stride(0) == 1
+            d_weight = product(x.T, grad.T, None).T if by_input else product(grad.T, x.T, None)
+        d_x = product(grad, weight.T, None) if for_x else None
+        return d_x, d_weight, grad.sum(0) if for_bias else None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -67,7 +67,7 @@ def _kernel(
         if needs[0]:
             d_hidden[rows] = kernels.linear(grad, head.T, None).float()
         if needs[1] and head.dtype == torch.float32:
-            d_head.addmm_(grad.T, x)
+            kernels.linear(grad.T, x.T, d_head, d_head)
         elif needs[1]:
             d_head += grad.T @ x
         if needs[2]:

@@ -179,7 +179,7 @@ class Reference:
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None
     ) -> Tensor:
-        """[M, K] x, [N, K] weight -> [M, N]."""
+        """[M, K] x, [N, K] weight -> [M, N]. The bias is [N], or [M, N] and maybe `out` itself."""
         if bias is None:
             return torch.mm(x, weight.T, out=out)
         return torch.addmm(bias, x, weight.T, out=out)

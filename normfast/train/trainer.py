@@ -59,8 +59,11 @@ class Trainer:
         self.policy, self.rewards, self.prompts, self.settings = policy, rewards, prompts, settings
         self.weights, self.world = policy.weights, policy.world
         masters, betas = self.weights.masters.values(), (_MOMENTUM[settings.objective], 0.999)
-        # A tensor at a time: all at once, it would need a spare copy of a moment.
-        self.optimizer = torch.optim.Adam(masters, settings.learning_rate, betas, foreach=False)
+        # Fused, or a tensor at a time: `foreach` would need a spare copy of a moment.
+        fused = all(master.is_cpu and master.is_contiguous() for master in masters)
+        self.optimizer = torch.optim.Adam(
+            masters, settings.learning_rate, betas, foreach=False, fused=fused
+        )
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}  # the masters at the best step, if one is kept
         self.consistent = True  # false if an update failed part of the way through

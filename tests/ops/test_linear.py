@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 from torch.testing import assert_close
 
+from normfast.ops.backend import select
 from normfast.ops.linear import linear
 
 
@@ -38,3 +39,12 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads, by_input
     together = linear(x, weight, None)
     set_threads(1)
     assert torch.equal(linear(x[66:67], weight, None), together[66:67])
+
+
+@pytest.mark.parametrize("by_input", [False, True])
+def test_a_product_is_added_to_its_output(by_input):
+    x, weight, out = torch.randn(1100, 130).T, torch.randn(97, 1100), torch.randn(130, 97)
+    weight = weight.T.contiguous().T if by_input else weight
+    expected = (out.double() + x.double() @ weight.double().T).float()
+    select(x.device).linear(x, weight, out, out)
+    assert_close(out, expected, atol=3e-4, rtol=1e-5)
