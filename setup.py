@@ -12,9 +12,18 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
+NO_COMPILER = """normfast needs a C++17 compiler, and found none. Install one, or name it in CXX:
+    Debian, Ubuntu: apt install g++ python3-dev
+    Fedora, RHEL:   dnf install gcc-c++ python3-devel
+    conda:          conda install cxx-compiler
+    macOS:          xcode-select --install"""
+
 
 class CMakeBuild(build_ext):
     def build_extension(self, ext: Extension) -> None:
+        compilers = shlex.split(os.environ.get("CXX", ""))[:1] or ["c++", "g++", "clang++"]
+        if not any(map(shutil.which, compilers)):
+            raise CompileError(NO_COMPILER)
         device = ext.name.removeprefix("normfast._")
         folder = Path(self.build_temp, device)
         configure = [

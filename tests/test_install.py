@@ -69,6 +69,15 @@ print(normfast.sample(logits, top_k=200, top_p=0.9, seeds=torch.arange(8)))
     assert python(code, *older).split() == [isa, *python(code).split()[1:]]
 
 
+@pytest.mark.parametrize("lacking", [{"PATH": "", "CXX": ""}, {"CXX": "absent++ -O2"}])
+def test_with_no_compiler_the_build_says_what_to_install(tmp_path, lacking):
+    command = [sys.executable, "setup.py", "build_ext", f"-b{tmp_path}", f"-t{tmp_path}"]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | lacking, capture_output=True, text=True
+    )
+    assert done.returncode and "apt install g++" in done.stderr and "Traceback" not in done.stderr
+
+
 def install(folder, **environment):
     """`pip install` a clean copy of the source beside this torch, and return its python."""
     source = folder / "source"

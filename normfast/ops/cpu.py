@@ -1,6 +1,8 @@
 """The native CPU back end."""
 
+import ctypes
 import importlib
+import os
 from typing import Any
 
 import torch
@@ -14,6 +16,12 @@ _cpu = importlib.import_module("normfast._cpu")
 BUILDS = _cpu.supported()  # by instruction set, the widest last
 
 _HUGE = 16 << 20  # bytes; smaller blocks are recycled by malloc, and seldom fault
+_PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
+
+# A forked child has none of OpenMP's threads, and would wait for them for ever. So they are let go
+# before a fork, and each side starts its own when it next needs them.
+if _pause := getattr(ctypes.CDLL(_cpu.__file__), "omp_pause_resource_all", None):
+    os.register_at_fork(before=lambda: _pause(_PAUSE_SOFT))
 
 
 class Cpu(Native):
