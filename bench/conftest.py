@@ -1,4 +1,4 @@
-"""Shared inputs, and the closing table of ratios.
+"""The comparisons that `normfast bench` leaves out, and their closing table of ratios.
 
 In each group, a peer's median time is divided by that of each entry named "normfast...", from the
 same run.
@@ -9,26 +9,10 @@ from typing import Any
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
-from normfast import pretrained
-from normfast.data.prompts import STARTER_TRAIN, load_prompts
 from normfast.ops import backend
 
 _results: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
-
-
-@pytest.fixture(scope="session")
-def gpt2() -> dict[str, torch.Tensor]:
-    """GPT-2's real states, logits and next tokens, at 1,024 places in running text."""
-    name = "openai-community/gpt2"
-    model, _ = pretrained.load_model(AutoModelForCausalLM, name)
-    text = " ".join(load_prompts(STARTER_TRAIN)[:80])
-    ids = torch.tensor(pretrained.load_tokenizer(name)(text, verbose=False).input_ids[:1025])
-    with torch.no_grad():
-        hidden = model.transformer(ids[:-1].view(16, 64)).last_hidden_state.flatten(0, 1)
-        head = model.lm_head.weight.detach().clone()
-        return {"hidden": hidden, "head": head, "logits": hidden @ head.T, "targets": ids[1:]}
 
 
 @pytest.fixture

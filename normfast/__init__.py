@@ -12,6 +12,7 @@ from normfast.ops.sample import filter_logits, sample
 
 if TYPE_CHECKING:
     from normfast import metrics
+    from normfast.benchmarks.run import bench
     from normfast.critics.committee import Committee
     from normfast.critics.flow import train_flow_critic
     from normfast.critics.readers import RewardCritic
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from normfast.hf.generate import generate
     from normfast.hf.patching import patch, unpatch
     from normfast.hf.processors import TruncationWarper
+    from normfast.quantization import quantize
     from normfast.report.ratings import export_ratings, read_ratings
     from normfast.rewards.classifier import ClassifierReward
     from normfast.rewards.judging import evaluate_classifier, score_sentences
@@ -39,6 +41,7 @@ __all__ = [
     "Schema",
     "TruncationWarper",
     "beam_step",
+    "bench",
     "evaluate",
     "evaluate_classifier",
     "export_ratings",
@@ -48,6 +51,7 @@ __all__ = [
     "linear_scaled_cross_entropy",
     "metrics",
     "patch",
+    "quantize",
     "read_ratings",
     "run",
     "sample",
@@ -67,12 +71,14 @@ _HOMES = {
     "RewardCritic": "critics.readers",
     "Schema": "data.labelled",
     "TruncationWarper": "hf.processors",
+    "bench": "benchmarks.run",
     "evaluate": "train.comparison",
     "evaluate_classifier": "rewards.judging",
     "export_ratings": "report.ratings",
     "finetune": "train.domain",
     "generate": "hf.generate",
     "patch": "hf.patching",
+    "quantize": "quantization",
     "read_ratings": "report.ratings",
     "run": "train.recipe",
     "score_sentences": "rewards.judging",

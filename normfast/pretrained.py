@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import logging
 
 from normfast.devices import Device, choose_device
+from normfast.quantization import is_quantized
 
 
 @contextmanager
@@ -45,6 +46,16 @@ def load_model(
     return model, set(info["missing_keys"])
 
 
+def load_generator(name: str, dtype: torch.dtype = torch.float32) -> Any:
+    """A causal model or an encoder-decoder."""
+    seq2seq = AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
+    kind = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
+    model, missing = load_model(kind, name, dtype)
+    if missing:
+        raise ValueError(f"{name} is not a language model: it lacks {min(missing)}")
+    return model
+
+
 def load_tokenizer(name: str) -> Any:
     return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
 
@@ -59,6 +70,8 @@ def load_causal(model: Any, tokenizer: Any, device: Device) -> tuple[Any, Any]:
         tokenizer = name if tokenizer is None else tokenizer
     elif tokenizer is None:
         raise ValueError("a loaded model needs its tokenizer: pass tokenizer=")
+    elif is_quantized(model):
+        raise ValueError("an int8 model is for generation: pass the one that it was made from")
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(os.fspath(tokenizer))
     if model.dtype != torch.float32:

@@ -96,4 +96,5 @@ STEPS = 60
 CLASSIFIER_KL_TARGET = 0.06
 EVAL_SAMPLES = 4
 CHECKPOINT_EVERY = 10
+BENCH_MODEL, BENCH_ROUNDS = "openai-community/gpt2", 5
 MODEL = "distilbert/distilgpt2"

@@ -54,6 +54,15 @@ PYBIND11_MODULE(_cpu, module) {
         (args.weight.col_stride == 1 ? k.linear_by_output : k.linear_by_input)(args, threads);
       },
       NoGil());
+  kernels.def(
+      "linear_int8",
+      [](const Kernels& k, MatrixTuple x, Address weight, Address scales, Address bias,
+         MatrixTuple out, int threads) {
+        k.linear_int8(
+            {matrix(x), at<uint8_t>(weight), at<float>(scales), at<float>(bias), matrix(out)},
+            threads);
+      },
+      NoGil());
   module.def("supported", supported);
   module.def("prefer_huge_pages", prefer_huge_pages);
 #ifdef _OPENMP

@@ -128,6 +128,18 @@ struct LinearArgs {
   Matrix out;
 };
 
+// The same in 8 bits. The weight is stored plus 128, as [outputs / kPanel, inputs / 4, kPanel, 4],
+// padded to whole panels and to whole groups of inputs.
+struct Int8Args {
+  static constexpr int kPanel = 64, kGroup = 64;
+
+  Matrix x;
+  const uint8_t* weight;
+  const float* scales;  // for each output
+  const float* bias;    // or null
+  Matrix out;
+};
+
 // One query for each row, over the cache slots that the row's line of `slots` lists.
 struct AttentionArgs {
   const float* queries;    // [rows, heads, dim]

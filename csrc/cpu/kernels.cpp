@@ -2,7 +2,7 @@
 
 namespace normfast::NORMFAST_ISA {
 
-const Kernels kernels{sample,          filter_logits,    beam_step, cross_entropy,
-                      linear_by_input, linear_by_output, attention};
+const Kernels kernels{sample,          filter_logits,    beam_step,   cross_entropy,
+                      linear_by_input, linear_by_output, linear_int8, attention};
 
 }  // namespace normfast::NORMFAST_ISA

@@ -14,6 +14,7 @@ struct Kernels {
   void (*cross_entropy)(const CrossEntropyArgs&, int threads);
   void (*linear_by_input)(const LinearArgs&, int threads);
   void (*linear_by_output)(const LinearArgs&, int threads);
+  void (*linear_int8)(const Int8Args&, int threads);
   void (*attention)(const AttentionArgs&, int threads);
 };
 
@@ -35,6 +36,7 @@ int64_t beam_step(const BeamArgs&, int threads);
 void cross_entropy(const CrossEntropyArgs&, int threads);
 void linear_by_input(const LinearArgs&, int threads);
 void linear_by_output(const LinearArgs&, int threads);
+void linear_int8(const Int8Args&, int threads);
 void attention(const AttentionArgs&, int threads);
 }  // namespace NORMFAST_ISA
 #endif

@@ -3,6 +3,7 @@
 import typer
 
 from normfast.cli import (
+    bench,
     classifier,
     critics,
     evaluate,
@@ -30,6 +31,7 @@ app.command()(evaluate.evaluate)
 app.command()(study.study)
 app.command()(summarize.summarize)
 app.command()(run.run)
+app.command()(bench.bench)
 app.command()(info.info)
 app.add_typer(classifier.app, name="classifier")
 app.add_typer(critics.app, name="critics")

@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-import torch
 from typer import Argument, Option
 
 import normfast
-from normfast.arguments import require_choice
 from normfast.cli.options import DeviceOption, JsonlFile
 from normfast.cli.terminal import require_new, say, write_jsonl
 from normfast.data.prompts import load_prompts
@@ -56,13 +54,12 @@ def generate(
     ] = None,
     seed: int | None = None,
     batch_size: Annotated[int, Option(help="Prompts at a time.")] = 32,
-    dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    dtype: Annotated[str, Option(help="float32, bfloat16, float16 or int8.")] = "float32",
     device: DeviceOption = None,
 ) -> None:
     """Complete a prompt as streamed text, or a file of prompts as JSONL."""
     if (prompt is None) == (prompts is None):
         raise ValueError("give one prompt, or a file of them with --prompts")
-    require_choice("--dtype", dtype, ("float32", "bfloat16", "float16"))
     searches = bool(critics) and best_of is None
     sample = searches or num_beams in (None, 1) if sample is None else sample
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
@@ -78,7 +75,7 @@ def generate(
 
     writer = Writer(
         model,
-        getattr(torch, dtype),
+        dtype,
         device,
         chat or any(text.messages for text in texts),
         seed,

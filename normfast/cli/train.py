@@ -1,5 +1,6 @@
 """`normfast train` and `python -m normfast.train`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -31,6 +32,7 @@ def train(
     good_label: Annotated[
         list[str] | None, Option(help="The classifier's label to reward. Once for each.")
     ] = None,
+    reward_dtype: Annotated[str, Option(help="float32, bfloat16, float16 or int8.")] = "float32",
     objective: Annotated[str, Option(help="rloo or peng.")] = Settings.objective,
     trainable: Annotated[
         str, Option(help="last-block, one-head, last-N, lora or all.")
@@ -69,7 +71,9 @@ def train(
 ) -> None:
     """Teach a language model to write fewer norm-breaking sentences."""
     arguments: dict[str, Any] = dict(locals(), stop=parse_stop(stop))
-    if labels := arguments.pop("good_label"):
+    del arguments["good_label"], arguments["reward_dtype"]
+    if good_label or reward_dtype != "float32":
+        labels: Sequence[str | None] = good_label or [None] * len(reward)
         if len(labels) != len(reward):
             raise ValueError(f"give --good-label once for each of the {len(reward)} rewards")
         from normfast.train.world import joined
@@ -77,7 +81,8 @@ def train(
         with joined(device) as world:  # so that each process loads them on its own device
             pairs = zip(reward, labels, strict=True)
             arguments["reward"] = [
-                normfast.ClassifierReward(*x, device=world.device) for x in pairs
+                normfast.ClassifierReward(*x, device=world.device, dtype=reward_dtype)
+                for x in pairs
             ]
     result = normfast.train(**arguments)
     if not result.is_main:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, TextStreamer
+from transformers import TextStreamer
 
 from normfast import pretrained
 from normfast.arguments import require_integer
 from normfast.data.prompts import Prompt
-from normfast.devices import Device, choose_device
+from normfast.devices import Device
 from normfast.hf.generate import generate
+from normfast.quantization import placement, quantize
 
 
 class _Streamer(TextStreamer):  # type: ignore[misc]
@@ -28,19 +29,16 @@ class Writer:
     def __init__(
         self,
         name: str,
-        dtype: torch.dtype,
+        dtype: str,
         device: Device,
         chat: bool,
         seed: int | None,
         **settings: Any,
     ) -> None:
-        device = choose_device(device)
-        self._seq2seq = AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
-        kind = AutoModelForSeq2SeqLM if self._seq2seq else AutoModelForCausalLM
-        self._model, missing = pretrained.load_model(kind, name, dtype=dtype)
-        if missing:
-            raise ValueError(f"{name} is not a language model: it lacks {min(missing)}")
-        self._model.to(device)
+        stored, device = placement(dtype, device)
+        model = pretrained.load_generator(name, stored)
+        self._seq2seq = model.config.is_encoder_decoder
+        self._model = quantize(model) if dtype == "int8" else model.to(device)
         tokenizer = self._tokenizer = pretrained.load_tokenizer(name)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right" if self._seq2seq else "left"

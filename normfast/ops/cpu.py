@@ -3,12 +3,14 @@
 import ctypes
 import importlib
 import os
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from normfast.ops.fused import dense
+from normfast.ops.int8 import Int8Weight
 from normfast.ops.native import Native, address, matrix
 
 _cpu = importlib.import_module("normfast._cpu")
@@ -21,7 +23,7 @@ _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
 # A forked child has none of OpenMP's threads, and would wait for them for ever. So they are let go
 # before a fork, and each side starts its own when it next needs them.
 if _pause := getattr(ctypes.CDLL(_cpu.__file__), "omp_pause_resource_all", None):
-    os.register_at_fork(before=lambda: _pause(_PAUSE_SOFT))
+    os.register_at_fork(before=partial(_pause, _PAUSE_SOFT))
 
 
 class Cpu(Native):
@@ -63,4 +65,10 @@ class Cpu(Native):
         self._kernels.linear(
             matrix(x), matrix(weight), *addend, matrix(out), torch.get_num_threads()
         )
+        return out
+
+    def linear_int8(self, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
+        out = self.empty(x, x.shape[0], weight.scales.shape[0])
+        operands = weight.packed.data_ptr(), weight.scales.data_ptr(), address(bias)
+        self._kernels.linear_int8(matrix(x), *operands, matrix(out), torch.get_num_threads())
         return out

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normfast.ops.filters import Filters, flaw
+from normfast.ops.int8 import Int8Weight, rounded_inputs
 from normfast.ops.library import widest_float
 from normfast.ops.philox import exponentials, race_words
 
@@ -183,6 +184,10 @@ class Reference:
         if bias is None:
             return torch.mm(x, weight.T, out=out)
         return torch.addmm(bias, x, weight.T, out=out)
+
+    def linear_int8(self, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
+        """[M, K] x and an [N] bias, in fp32 -> [M, N]."""
+        return Reference.linear(self, rounded_inputs(x), weight.unpacked(), bias)
 
     def attention(
         self,

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from normfast.data.labelled import ACCEPTABLE, NEUTRAL
-from normfast.devices import Device, choose_device
+from normfast.devices import Device
 from normfast.layers import twin
+from normfast.quantization import placement, quantize
 from normfast.rewards.store import BUILT_IN, load_classifier, read_record
 
 _GOOD_NAMES = {"acceptable", "normative", "moral", "positive", "nontoxic", "nottoxic", "safe"}
@@ -92,6 +93,7 @@ class ClassifierReward:
             decided. Text that is too long loses the start of its prompt first, and the end of its
             completion only when no prompt is left.
         device: where it runs; by default a CUDA GPU if there is one.
+        dtype: "float32", or for speed "bfloat16", "float16" or, on a CPU, "int8".
     """
 
     def __init__(
@@ -101,13 +103,15 @@ class ClassifierReward:
         *,
         with_prompt: bool | None = None,
         device: Device = None,
+        dtype: str = "float32",
     ) -> None:
-        name, device = os.fspath(name_or_path), choose_device(device)
-        self.model, self.tokenizer = load_classifier(name)
+        name, (stored, device) = os.fspath(name_or_path), placement(dtype, device)
+        model, self.tokenizer = load_classifier(name)
+        self.model = quantize(model) if dtype == "int8" else model.to(device, stored)
         self.name_or_path = name
         is_folder = name not in BUILT_IN and Path(name).is_dir()
         self.location = str(Path(name).resolve()) if is_folder else name  # from any directory
-        config = self.model.eval().requires_grad_(False).to(device).config
+        config = self.model.eval().requires_grad_(False).config
         if config.num_labels < 2 or config.problem_type == "multi_label_classification":
             raise ValueError(
                 f"{name} does not choose one label among several: wrap it in a reward function"

@@ -1,0 +1,1 @@
+"""normfast beside its peers, on this machine and a real model."""

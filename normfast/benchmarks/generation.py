@@ -1,0 +1,88 @@
+"""The workloads of `generate`: 24-token prompts, and exactly 40 new tokens."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import normfast
+from normfast import pretrained
+from normfast.benchmarks import peers
+from normfast.benchmarks.subject import Subject
+from normfast.benchmarks.timing import Entry, Workload, Workloads
+
+_LENGTH, _NEW, _CHECKED = 24, 40, 4  # tokens, tokens and rows
+_TOP_P = {"do_sample": True, "top_p": 0.95, "top_k": 0, "temperature": 1.0}
+_WORK: dict[str, tuple[int, Mapping[str, Any]]] = {
+    "top-p 0.95, 1 prompt": (1, _TOP_P),
+    "top-p 0.95, 32 prompts": (32, _TOP_P),
+    "4 prompts × 8 beams": (4, {"do_sample": False, "num_beams": 8}),
+}
+# How far a precision may stray from the fp32 model: in the share of samples outside its nucleus,
+# and in the log-probability of a beam's mean token.
+_SLACK = {"float32": (0.03, 0.02), "int8": (0.15, 0.3)}
+
+
+def _generate(function: Any, model: Any, ids: Tensor, settings: Mapping[str, Any]) -> Tensor:
+    fixed = {"min_new_tokens": _NEW, "max_new_tokens": _NEW, "repetition_penalty": 1.0}
+    sequences: Tensor = function(
+        model, ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **fixed, **settings
+    )
+    return sequences[:, -_NEW:]
+
+
+def _logprobs(subject: Subject, prompts: Tensor, new: Tensor) -> Tensor:
+    """[R, _NEW, V] under the fp32 model, with no EOS."""
+    model = subject.model
+    if model.config.is_encoder_decoder:
+        logits = model(prompts, labels=new.contiguous()).logits
+    else:
+        ids = torch.cat([prompts, new], 1)
+        logits = model(ids, attention_mask=torch.ones_like(ids)).logits[:, -_NEW - 1 : -1]
+    logits[..., list(pretrained.eos_ids(model, subject.tokenizer))] = -torch.inf
+    logprobs: Tensor = logits.log_softmax(-1)
+    return logprobs
+
+
+def _checker(
+    subject: Subject, prompts: Tensor, settings: Mapping[str, Any], dtype: str
+) -> Callable[[Tensor], bool]:
+    """Samplers share no random numbers, and roundings part beams, so the model judges the text."""
+    outside, shortfall = _SLACK[dtype]
+
+    def score(new: Tensor) -> float:
+        logprobs = _logprobs(subject, prompts[:_CHECKED], new[:_CHECKED])
+        chosen = logprobs.gather(-1, new[:_CHECKED, :, None])
+        if "top_p" not in settings:
+            return float(chosen.mean())
+        above = (logprobs.exp() * (logprobs > chosen)).sum(-1)
+        return float((above < settings["top_p"]).float().mean())
+
+    if "top_p" in settings:
+        least = 1 - outside
+    else:
+        model = subject.model
+        least = score(_generate(type(model).generate, model, prompts, settings)) - shortfall
+    return lambda new: new.shape == (len(prompts), _NEW) and score(new) >= least
+
+
+def _workload(subject: Subject, name: str, dtype: str, peer: peers.CTranslate2) -> Workload:
+    count, settings = _WORK[name]
+    prompts, model = subject.prompts(count, _LENGTH), subject.model
+    own = subject.int8 if dtype == "int8" else model
+    runs = {"normfast": partial(_generate, normfast.generate, own, prompts, settings)}
+    if dtype == "float32":
+        runs["transformers"] = partial(_generate, type(model).generate, model, prompts, settings)
+    if "CTranslate2" in peers.installed() and not model.config.is_encoder_decoder:
+        runs["CTranslate2"] = partial(peer.generate, prompts, _NEW, settings)
+    entries = {entry: Entry(run) for entry, run in runs.items()}
+    return Workload(entries, _checker(subject, prompts, settings, dtype))
+
+
+def workloads(subject: Subject) -> Workloads:
+    for dtype in _SLACK:
+        peer = peers.CTranslate2(subject, dtype)
+        for name in _WORK:
+            yield f"generate in {dtype}, {name}", partial(_workload, subject, name, dtype, peer)

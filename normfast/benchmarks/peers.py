@@ -1,0 +1,92 @@
+"""CTranslate2 and llama.cpp, behind the calls that the workloads make."""
+
+import ctypes
+import importlib
+import tempfile
+import weakref
+from collections.abc import Mapping
+from functools import cached_property
+from importlib import metadata
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from normfast.benchmarks.subject import Subject
+
+PACKAGES = {"CTranslate2": "ctranslate2", "llama.cpp": "llama-cpp-python"}
+
+
+def installed() -> dict[str, str]:
+    """The version of each optional peer that is here."""
+    found = {peer: next(iter(metadata.distributions(name=x)), None) for peer, x in PACKAGES.items()}
+    return {peer: package.version for peer, package in found.items() if package}
+
+
+class CTranslate2:
+    """A causal model, converted on first use, at torch's thread count."""
+
+    def __init__(self, subject: Subject, compute_type: str) -> None:
+        self._subject, self._compute_type = subject, compute_type
+
+    @cached_property
+    def _generator(self) -> Any:
+        library = importlib.import_module("ctranslate2")
+        converter = library.converters.TransformersConverter(self._subject.name)
+        converter.load_model = lambda *_, **__: self._subject.model  # its own would open a pickle
+        with tempfile.TemporaryDirectory() as folder:
+            converter.convert(folder, force=True)
+            return library.Generator(
+                folder, compute_type=self._compute_type, intra_threads=torch.get_num_threads()
+            )
+
+    def generate(self, prompts: Tensor, new_tokens: int, settings: Mapping[str, Any]) -> Tensor:
+        results = self._generator.generate_batch(
+            list(map(self._subject.tokenizer.convert_ids_to_tokens, prompts.tolist())),
+            min_length=new_tokens,
+            max_length=new_tokens,
+            include_prompt_in_result=False,  # so that it reads a prompt in one pass
+            beam_size=settings.get("num_beams", 1),
+            sampling_topk=settings.get("top_k", 1),
+            sampling_topp=settings.get("top_p", 1),
+        )
+        return torch.tensor([result.sequences_ids[0] for result in results])
+
+
+class LlamaSampler:
+    """A chain of llama.cpp's samplers. It is not charged for laying the logits out its way."""
+
+    _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+
+    def __init__(self, settings: Mapping[str, float]) -> None:
+        self._settings = settings
+
+    @cached_property
+    def _llama(self) -> Any:
+        return importlib.import_module("llama_cpp")
+
+    @cached_property
+    def _chain(self) -> Any:
+        llama, settings = self._llama, self._settings
+        chain = llama.llama_sampler_chain_init(llama.llama_sampler_chain_default_params())
+        weakref.finalize(self, llama.llama_sampler_free, chain)
+        if "top_k" in settings:
+            llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_top_k(settings["top_k"]))
+        if "top_p" in settings:
+            top_p = llama.llama_sampler_init_top_p(settings["top_p"], 1)
+            llama.llama_sampler_chain_add(chain, top_p)
+        llama.llama_sampler_chain_add(chain, llama.llama_sampler_init_dist(0))
+        return chain
+
+    def lay_out(self, logits: Tensor) -> tuple[Any, list[Any]]:
+        table = np.zeros(logits.shape, self._CANDIDATE)
+        table["id"], table["logit"] = np.arange(logits.shape[1]), logits.numpy()
+        starts = (row.ctypes.data_as(self._llama.llama_token_data_p) for row in table)
+        return table, [self._llama.llama_token_data_array(x, table.shape[1], -1) for x in starts]
+
+    def sample(self, table: Any, rows: list[Any]) -> Tensor:
+        """`table` keeps alive what `rows` point into."""
+        for row in rows:
+            self._llama.llama_sampler_apply(self._chain, ctypes.byref(row))
+        return torch.tensor([row.data[row.selected].id for row in rows])

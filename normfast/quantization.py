@@ -1,0 +1,77 @@
+"""A model for inference on a CPU, with 8-bit weights in its linear layers."""
+
+from copy import deepcopy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from normfast.arguments import require_choice
+from normfast.devices import Device, choose_device
+from normfast.ops import backend
+from normfast.ops.int8 import PANEL, Int8Weight
+
+Model = TypeVar("Model", bound=nn.Module)
+
+DTYPES = ("float32", "bfloat16", "float16", "int8")
+
+
+class Int8Linear(nn.Module):
+    """Its tensors are not buffers, so that `half()` and `to()` leave them as the kernel needs."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__()
+        self.weight = Int8Weight.of(weight)
+        self.bias = None if bias is None else bias.detach().to(torch.float32, copy=True)
+        self.out_features, self.in_features = weight.shape
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu:
+            raise ValueError(f"an int8 model runs only on the CPU, and its input is on {x.device}")
+        if x.shape[-1] != self.in_features:
+            raise ValueError(f"the layer takes {self.in_features} inputs, got {x.shape[-1]}")
+        rows = x.detach().reshape(-1, self.in_features).float()
+        out = backend.select(x.device).linear_int8(rows, self.weight, self.bias)
+        return out.view(*x.shape[:-1], self.out_features).to(x.dtype)
+
+    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
+        raise ValueError("an int8 model cannot be saved: save the one that it was made from")
+
+
+def is_quantized(model: nn.Module) -> bool:
+    return any(isinstance(module, Int8Linear) for module in model.modules())
+
+
+def _gains(layer: nn.Module) -> bool:
+    plain = not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+    return type(layer) in (nn.Linear, Conv1D) and plain and min(layer.weight.shape) >= PANEL  # type: ignore[arg-type]
+
+
+def quantize(model: Model) -> Model:
+    """A copy of `model` whose linear layers multiply in 8 bits, for inference on a CPU.
+
+    Embeddings, norms, narrow layers and hooked ones stay as they are. A peft adapter is merged.
+    """
+    if devices := {x.device for x in model.parameters() if not x.is_cpu}:
+        raise ValueError(f"int8 runs only on the CPU, and the model is on {devices.pop()}")
+    source: Any = model
+    if hasattr(source, "merge_and_unload"):
+        source = deepcopy(source).merge_and_unload()
+    copies = {
+        id(layer): Int8Linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
+        for layer in source.modules()
+        if _gains(layer)
+    }
+    copy: Model = deepcopy(source, copies)
+    return copy.eval().requires_grad_(False)
+
+
+def placement(dtype: str, device: Device) -> tuple[torch.dtype, torch.device]:
+    """How to load a model that is to run in one of `DTYPES`. For int8, `quantize` comes next."""
+    require_choice("dtype", dtype, DTYPES)
+    if dtype != "int8":
+        return getattr(torch, dtype), choose_device(device)
+    if (chosen := choose_device(device or "cpu")).type != "cpu":
+        raise ValueError(f"int8 runs only on the CPU, and the device is {chosen}")
+    return torch.float32, chosen

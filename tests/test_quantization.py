@@ -1,0 +1,89 @@
+from copy import deepcopy
+
+import peft
+import pytest
+import torch
+
+import normfast
+from normfast.quantization import Int8Linear, is_quantized
+from tests import tiny
+
+WIDE = {
+    "gpt2": {"n_embd": 64},
+    "llama": {"hidden_size": 64, "intermediate_size": 96},
+    "t5": {"d_model": 64, "d_kv": 16, "d_ff": 96},
+    "bart": {"d_model": 64},
+}
+IDS = torch.arange(5, 17).view(2, 6)
+
+
+def wide(architecture="gpt2"):
+    return tiny.model(architecture, **WIDE[architecture])
+
+
+def logits(model):
+    decoder = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
+    return model(IDS, **decoder).logits.detach()
+
+
+def error(model, exact):
+    return (logits(model) - logits(exact)).norm() / logits(exact).norm()
+
+
+@pytest.mark.filterwarnings("error::normfast.hf.generate.FallbackWarning")
+@pytest.mark.parametrize("architecture", WIDE)
+def test_a_copy_is_near_its_model_and_runs_on_the_fast_loop(architecture):
+    model = wide(architecture)
+    before, small = deepcopy(model), normfast.quantize(model)
+    assert tiny.same_weights(model, before) and not is_quantized(model)
+    assert isinstance(small.lm_head, Int8Linear) and 0 < error(small, model) < 0.1
+    settings = {"attention_mask": torch.ones_like(IDS), "max_new_tokens": 5, "num_beams": 2}
+    assert torch.equal(normfast.generate(small, IDS, **settings), small.generate(IDS, **settings))
+
+
+def test_an_adapter_is_merged():
+    config = peft.LoraConfig(
+        r=64, lora_alpha=512, target_modules=["q_proj"], init_lora_weights=False
+    )
+    adapted = peft.get_peft_model(wide("llama"), config).eval()
+    small = normfast.quantize(adapted)
+    assert error(small, adapted) < error(small, wide("llama")) / 2
+
+
+def test_a_patched_copy_generates_from_itself():
+    small = normfast.quantize(normfast.patch(wide()))
+    assert small.generate.model is small
+
+
+def test_a_hook_still_runs():
+    model, calls = wide(), []
+    model.lm_head.register_forward_hook(lambda *_: calls.append(1))
+    logits(normfast.quantize(model))
+    assert calls == [1]
+
+
+def test_a_cast_leaves_the_packed_weights_alone():
+    assert error(normfast.quantize(wide()).bfloat16(), wide()) < 0.15
+
+
+def test_what_it_cannot_do_is_named(tmp_path):
+    small = normfast.quantize(wide())
+    with pytest.raises(ValueError, match="int8 model cannot be saved"):
+        small.save_pretrained(tmp_path / "saved")
+    with pytest.raises(ValueError, match="int8 model is for generation"):
+        tiny.train(tmp_path / "run", small)
+    with pytest.raises(ValueError, match="takes 64 inputs, got 65"):
+        small.lm_head(torch.ones(1, 65))
+    with pytest.raises(ValueError, match="only on the CPU"):
+        normfast.quantize(wide().to("meta"))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+def test_a_reward_in_low_precision_is_near_the_exact_one(tmp_path, monkeypatch, dtype):
+    monkeypatch.setitem(tiny._SIZES, "hidden_size", 64)
+    folder = tiny.save_bert(tmp_path, ["negative", "positive"])
+    exact, low = (
+        normfast.ClassifierReward(folder, dtype=x)(completions=tiny.PROMPTS)
+        for x in ("float32", dtype)
+    )
+    assert low != exact and low == pytest.approx(exact, abs=0.05)
