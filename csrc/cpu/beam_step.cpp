@@ -22,7 +22,7 @@ double read_normalizer(Ranking& row, const Matrix& logits, int64_t r) {
   return row.max() + std::log(double(sum_lanes(total * exp2((top - row.max()) * kScale))));
 }
 
-// Writes the row's n best tokens to `out`. False if the row is not valid.
+// Writes the row's n best tokens to `out`. False if the row is not valid. The bans are sorted.
 bool offer(const BeamArgs& args, Ranking& row, int64_t r, int64_t n, Candidate* out) {
   double shift = args.beam_scores[r];
   if (args.normalize) {
@@ -34,7 +34,8 @@ bool offer(const BeamArgs& args, Ranking& row, int64_t r, int64_t n, Candidate* 
   const int32_t beam = int32_t(r % args.beams);
   int64_t found = 0;
   const auto add = [&](float logit, int32_t id) {
-    out[found++] = {args.is_banned(id) ? -kInf : logit + shift, beam, id};
+    const bool banned = std::binary_search(args.banned, args.banned + args.banned_count, id);
+    out[found++] = {banned ? -kInf : logit + shift, beam, id};
   };
   if (row.max() > -kInf) row.for_each(row.best(n), add);
   for (int32_t id = 0; found < n; ++id) {
@@ -45,7 +46,11 @@ bool offer(const BeamArgs& args, Ranking& row, int64_t r, int64_t n, Candidate* 
 
 }  // namespace
 
-int64_t beam_step(const BeamArgs& args, int threads) {
+int64_t beam_step(const BeamArgs& given, int threads) {
+  std::vector<int64_t> banned(given.banned, given.banned + given.banned_count);
+  std::sort(banned.begin(), banned.end());
+  BeamArgs args = given;
+  args.banned = banned.data();
   const int64_t rows = args.logits.rows, vocab = args.logits.cols, wanted = args.candidates;
   const int64_t n = args.offers();
   const Buffer<Candidate> offers(rows * n);
