@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 
 def _inert(value: object) -> object:
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return value
+    if not isinstance(value, str):
+        return value
+    text = value.replace("\0", "\ufffd")  # a model can write a NUL, which marks a file as binary
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
