@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
-NATIVE := $(shell find csrc tests/gpu/host -type f ! -name CMakeLists.txt)
+NATIVE := $(shell find csrc tests -name "*.cpp" -o -name "*.h" -o -name "*.cu" -o -name "*.cuh")
 
-.PHONY: run test test-full lint format bench gpu-check
+.PHONY: run test test-full lint format bench dist gpu-check
 
 run: .venv/package
 	$(BIN)/normfast train $(ARGS)
@@ -26,7 +26,18 @@ format: .venv/dev
 	$(BIN)/clang-format -i $(NATIVE)
 
 bench: .venv/bench
-	$(BIN)/pytest bench --benchmark-columns=median,iqr,rounds $(ARGS)
+	$(BIN)/normfast bench $(ARGS)
+	$(BIN)/pytest bench --benchmark-columns=median,iqr,rounds
+
+# The wheel is built from the sdist, with no CUDA module and no OpenMP runtime of its own.
+dist:
+	$(PYTHON) -m venv build/tools
+	build/tools/bin/pip install --quiet build auditwheel patchelf twine
+	rm -rf build/plain dist
+	CUDACXX=none build/tools/bin/python -m build --outdir build/plain
+	PATH="$(CURDIR)/build/tools/bin:$$PATH" auditwheel repair --exclude libgomp.so.1 -w dist build/plain/*.whl
+	cp build/plain/*.tar.gz dist
+	build/tools/bin/twine check --strict dist/*
 
 # With the packages that $(PYTHON) has, since a GPU machine may be offline.
 gpu-check:

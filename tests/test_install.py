@@ -78,34 +78,64 @@ def test_with_no_compiler_the_build_says_what_to_install(tmp_path, lacking):
     assert done.returncode and "apt install g++" in done.stderr and "Traceback" not in done.stderr
 
 
-def install(folder, **environment):
+def copy_source(folder):
+    built = shutil.ignore_patterns(
+        ".*", "build", "dist", "runs", "*.so", "*.egg-info", "__pycache__"
+    )
+    return shutil.copytree(ROOT, folder / "source", ignore=built, symlinks=True)
+
+
+def as_wheel(source):
+    subprocess.run(["make", "dist", f"PYTHON={sys.executable}"], cwd=source, check=True)
+    (wheel,) = source.glob("dist/*manylinux*.whl")
+    return wheel
+
+
+def as_git_url(source):
+    for command in ("init", "add .", "-c user.name=test -c user.email= commit -m test"):
+        subprocess.run(["git", *command.split()], cwd=source, check=True, capture_output=True)
+    return f"git+{source.as_uri()}"
+
+
+def install(folder, packaged=Path, **environment):
     """`pip install` a clean copy of the source beside this torch, and return its python."""
-    source = folder / "source"
-    built = shutil.ignore_patterns(".*", "build", "runs", "*.so", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, source, ignore=built, symlinks=True)
+    source = copy_source(folder)
     subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
     (site,) = folder.glob("env/lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    subprocess.run(
-        [folder / "env/bin/pip", "install", source], check=True, env=os.environ | environment
-    )
+    command = [
+        folder / "env/bin/pip",
+        "install",
+        "--force-reinstall",
+        "--no-deps",
+        packaged(source),
+    ]
+    subprocess.run(command, check=True, env=os.environ | environment)
+    subprocess.run([folder / "env/bin/pip", "check"], check=True)
     shutil.rmtree(source / "normfast")
     assert not (site / "kernels").exists() and (site / "normfast/_kernels/sample.py").is_file()
-    assert bool(list(site.glob("normfast/_cuda.*"))) == bool(shutil.which("nvcc"))
+    with_cuda = bool(shutil.which("nvcc")) and packaged is not as_wheel
+    assert bool(list(site.glob("normfast/_cuda.*"))) == with_cuda
     return folder / "env/bin/python"
 
 
 @pytest.mark.full
-def test_pip_install_with_no_flags(tmp_path):
-    code = """
-import normfast, torch
-import normfast.ops.triton
-normfast.train(steps=1, prompts_per_step=1, eval_prompts=["Hi"], output_dir="run")
-print(normfast.__file__, normfast.ops.backend.select(torch.device("cpu")).name, torch.__version__)
-"""
-    path, backend, torch = python(code, executable=install(tmp_path), cwd=tmp_path).split()
-    assert Path(path).is_relative_to(tmp_path / "env") and backend == "cpu"
-    assert torch == sys.modules["torch"].__version__ and (tmp_path / "run/report.html").is_file()
+@linux
+@pytest.mark.parametrize("packaged", [as_wheel, as_git_url])
+def test_an_install_trains_and_generates_on_the_native_kernels(tmp_path, packaged):
+    executable = install(tmp_path, packaged)
+    options = {"cwd": tmp_path, "env": os.environ | {"NORMFAST_BACKEND": "cpu"}}
+    code = "import normfast.ops.triton; print(normfast.__file__)"
+    assert Path(python(code, executable=executable, **options)).is_relative_to(tmp_path / "env")
+    (tmp_path / "held.txt").write_text("Hi")
+    for line in (
+        "train --steps 1 --prompts-per-step 1 --eval-prompts held.txt --output-dir run",
+        "generate Hello --model run/model --greedy --min-new-tokens 4 --max-new-tokens 4",
+    ):
+        assert subprocess.check_output(
+            [executable.with_name("normfast"), *line.split()], **options
+        ).strip()
+    assert (tmp_path / "run/report.html").is_file()
 
 
 @pytest.mark.full
