@@ -89,7 +89,11 @@ def twin(model: nn.Module, attention: str | None = None) -> Any:
 
 def is_hooked(model: nn.Module) -> bool:
     """Whether anyone but transformers watches or changes a layer's tensors."""
-    return any(
+    everywhere = (
+        nn.modules.module._global_forward_hooks,
+        nn.modules.module._global_forward_pre_hooks,
+    )
+    return any(everywhere) or any(
         not getattr(hook, "__module__", "").startswith("transformers.")
         for module in model.modules()
         for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())

@@ -41,6 +41,45 @@ void prefer_huge_pages([[maybe_unused]] Address data, [[maybe_unused]] size_t by
 #endif
 }
 
+// `weights` has each norm's two addresses, and then each projection's three.
+void gpt2_block(const Kernels& k, Address hidden, Address out, std::array<Address, 16> weights,
+                float first_epsilon, float second_epsilon, float scale, int64_t inner,
+                MatrixTuple keys, MatrixTuple values, Address slots, Address lengths, int64_t rows,
+                int64_t heads, int64_t dim, int64_t capacity, int threads) {
+  const auto norm = [&](int i, float epsilon) {
+    return BlockArgs::Norm{at<float>(weights[i]), at<float>(weights[i + 1]), epsilon};
+  };
+  const auto layer = [&](int i) {
+    return BlockArgs::Projection{at<void>(weights[i]), at<float>(weights[i + 1]),
+                                 at<float>(weights[i + 2])};
+  };
+  const AttentionArgs attention{nullptr,
+                                matrix(keys),
+                                matrix(values),
+                                at<int64_t>(slots),
+                                at<int64_t>(lengths),
+                                nullptr,
+                                nullptr,
+                                rows,
+                                heads,
+                                dim,
+                                capacity,
+                                0,
+                                scale,
+                                0};
+  const BlockArgs::Norm first = norm(0, first_epsilon), second = norm(2, second_epsilon);
+  k.gpt2_block({at<float>(hidden),
+                at<float>(out),
+                {first, second},
+                layer(4),
+                layer(7),
+                layer(10),
+                layer(13),
+                inner,
+                attention},
+               threads);
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
@@ -63,6 +102,7 @@ PYBIND11_MODULE(_cpu, module) {
             threads);
       },
       NoGil());
+  kernels.def("gpt2_block", gpt2_block, NoGil());
   module.def("supported", supported);
   module.def("prefer_huge_pages", prefer_huge_pages);
 #ifdef _OPENMP

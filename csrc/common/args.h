@@ -154,4 +154,24 @@ struct AttentionArgs {
   float softcap;  // 0 for none
 };
 
+// A GPT-2 block in fp32. Each row's new key and value go to the last of its slots.
+struct BlockArgs {
+  struct Norm {
+    const float *weight, *bias;
+    float epsilon;
+  };
+  struct Projection {
+    void* weight;         // dense [inputs, outputs], or as in Int8Args if there are scales
+    const float* scales;  // or null
+    const float* bias;
+  };
+
+  const float* hidden;  // [rows, heads * dim]
+  float* out;           // the same
+  Norm norms[2];
+  Projection qkv, merge, up, down;
+  int64_t inner;            // the width between `up` and `down`
+  AttentionArgs attention;  // with no queries and no output
+};
+
 }  // namespace normfast

@@ -16,6 +16,7 @@ struct Kernels {
   void (*linear_by_output)(const LinearArgs&, int threads);
   void (*linear_int8)(const Int8Args&, int threads);
   void (*attention)(const AttentionArgs&, int threads);
+  void (*gpt2_block)(const BlockArgs&, int threads);
 };
 
 namespace baseline {
@@ -38,6 +39,7 @@ void linear_by_input(const LinearArgs&, int threads);
 void linear_by_output(const LinearArgs&, int threads);
 void linear_int8(const Int8Args&, int threads);
 void attention(const AttentionArgs&, int threads);
+void gpt2_block(const BlockArgs&, int threads);
 }  // namespace NORMFAST_ISA
 #endif
 

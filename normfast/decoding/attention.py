@@ -3,6 +3,7 @@
 Only attention needs to know which tokens belong together, and a layout tells it.
 """
 
+from contextvars import ContextVar
 from typing import Protocol
 
 import torch
@@ -30,6 +31,9 @@ class Layout(Protocol):
         """[B, H, T, D] queries, and [B, H_kv, T, D] keys and values, to [B, T, H, D]."""
 
 
+current_layout: ContextVar[Layout] = ContextVar("normfast_layout")
+
+
 class Step:
     """The newest token of each of `rows`, as [R, 1], attending to the cache.
 
@@ -37,16 +41,16 @@ class Step:
     """
 
     def __init__(self, cache: Cache, rows: Tensor | None = None) -> None:
-        self.cache, self._table, self._lengths = cache, cache.table, cache.lengths
+        self.cache, self.table, self.lengths = cache, cache.table, cache.lengths
         if rows is not None:
-            self._table, self._lengths = cache.table[rows, : cache.longest], cache.lengths[rows]
-        self.positions = self._lengths[:, None] - 1
-        self.slots = self._table.gather(1, self.positions)[:, 0]
+            self.table, self.lengths = cache.table[rows, : cache.longest], cache.lengths[rows]
+        self.positions = self.lengths[:, None] - 1
+        self.slots = self.table.gather(1, self.positions)[:, 0]
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         k, v = self.cache.write(layer, self.slots, k[:, :, 0], v[:, :, 0])
         kernels = backend.select(q.device)
-        return kernels.attention(q[:, :, 0], k, v, self._table, self._lengths, scoring)[:, None]
+        return kernels.attention(q[:, :, 0], k, v, self.table, self.lengths, scoring)[:, None]
 
 
 class Sequences:

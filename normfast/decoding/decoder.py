@@ -1,20 +1,18 @@
 """A transformers model's own forward pass, on normfast's attention and matrix products."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from normfast.decoding.attention import Layout
+from normfast.decoding.attention import Layout, current_layout
+from normfast.decoding.gpt2 import FusedForward, is_plain
 from normfast.layers import is_hooked, twin
 from normfast.ops.reference import Scoring
 
 KEPT = "kept"  # the cache's layer for `Decoder.keep`
-
-_layout: ContextVar[Layout] = ContextVar("normfast_layout")
 
 
 def _attention(
@@ -31,7 +29,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     bias = None if position_bias is None else position_bias[0, :, -1]
     scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, bias)
-    return _layout.get().attend(module, query, key, value, scoring), None
+    return current_layout.get().attend(module, query, key, value, scoring), None
 
 
 AttentionInterface.register("normfast", _attention)
@@ -39,16 +37,16 @@ AttentionInterface.register("normfast", _attention)
 
 def in_layout(layout: Layout, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a twin, or a part of one, on tokens that have this layout."""
-    reset = _layout.set(layout)
+    reset = current_layout.set(layout)
     try:
         return forward(*args, **kwargs)
     finally:
-        _layout.reset(reset)
+        current_layout.reset(reset)
 
 
 def _keep(module: nn.Module, inputs: object, states: Tensor) -> None:
-    if (cache := _layout.get().cache) is not None:
-        cache.write(KEPT, _layout.get().slots, states.flatten(0, 1))
+    if (cache := current_layout.get().cache) is not None:
+        cache.write(KEPT, current_layout.get().slots, states.flatten(0, 1))
 
 
 class Decoder:
@@ -58,6 +56,10 @@ class Decoder:
         self.model = twin(model, attention="normfast")
         self.device: torch.device = model.device
         self.hooked = is_hooked(model)
+        if model.config.model_type == "gpt2" and not self.hooked:
+            for own, double in zip(model.base_model.h, self.model.base_model.h, strict=True):
+                if is_plain(own):
+                    vars(double)["forward"] = FusedForward(double)
 
     def keep(self, block: nn.Module) -> None:
         """From now on, store the output of this block of the twin in the cache too."""

@@ -72,3 +72,23 @@ class Cpu(Native):
         operands = weight.packed.data_ptr(), weight.scales.data_ptr(), address(bias)
         self._kernels.linear_int8(matrix(x), *operands, matrix(out), torch.get_num_threads())
         return out
+
+    def gpt2_block(
+        self,
+        hidden: Tensor,
+        weights: tuple[Any, ...],
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+    ) -> Tensor:
+        """[R, 1, H * D] states through a block. Their keys and values join the [S, H, D] ones."""
+        hidden, slots, lengths = hidden.contiguous(), slots.contiguous(), lengths.contiguous()
+        out, (size, heads, dim) = torch.empty_like(hidden), keys.shape
+        stored = [(x.data_ptr(), 0, size, heads * dim, heads * dim, 1) for x in (keys, values)]
+        self._kernels.gpt2_block(
+            *(hidden.data_ptr(), out.data_ptr(), *weights, *stored),
+            *(slots.data_ptr(), lengths.data_ptr(), slots.shape[0], heads, dim, slots.shape[1]),
+            torch.get_num_threads(),
+        )
+        return out
