@@ -1,0 +1,52 @@
+"""Time and memory at the usual size of each kind of work, and at ten times that size.
+
+    python bench/growth.py
+
+Each size has a process of its own. Its memory is what the work and its inputs add at their peak.
+"""
+
+import multiprocessing
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import torch
+from rloo_step import peak_megabytes
+
+import normfast
+from normfast.benchmarks.subject import Subject
+from normfast.benchmarks.timing import Entry, take_turns
+from normfast.settings import MODEL
+
+USUAL = {"rows": 64, "vocabulary": 50_257, "prompts": 8, "new tokens": 40}
+
+
+def work(subject: Subject | None, sizes: dict[str, int]) -> Callable[[], object]:
+    if subject is None:
+        logits = torch.randn(sizes["rows"], sizes["vocabulary"]).mul_(3)
+        return partial(normfast.sample, logits, top_p=0.95)
+    ids = subject.prompts(sizes["prompts"], 24)
+    settings = dict.fromkeys(["min_new_tokens", "max_new_tokens"], sizes["new tokens"])
+    settings |= {"do_sample": True, "top_p": 0.95, "top_k": 0, "pad_token_id": 0}
+    mask = torch.ones_like(ids)
+    return partial(normfast.generate, subject.model, ids, attention_mask=mask, **settings)
+
+
+def cost(name: str, factor: int) -> tuple[float, float]:
+    subject = Subject(MODEL) if name in ("prompts", "new tokens") else None
+    work(subject, dict.fromkeys(USUAL, 2))()  # loads the code, and pages the weights in
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts afresh
+    before = peak_megabytes()
+    run = work(subject, USUAL | {name: factor * USUAL[name]})
+    return median(take_turns({name: Entry(run)}, 3)[name]), peak_megabytes() - before
+
+
+if __name__ == "__main__":
+    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+        for name, size in USUAL.items():
+            (seconds, memory), larger = (pool.apply(cost, (name, factor)) for factor in (1, 10))
+            print(
+                f"{name}, {size:,} to {10 * size:,}: {larger[0] / seconds:.1f}× the time, "
+                f"and {memory:.0f} to {larger[1]:.0f} MB"
+            )
