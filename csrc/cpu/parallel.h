@@ -17,15 +17,16 @@ namespace normfast::NORMFAST_ISA {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(int64_t size) : storage_(new char[size * sizeof(T) + 63]) {}
+  explicit Buffer(int64_t size)
+      : storage_(new char[size * sizeof(T) + 63]),
+        data_(reinterpret_cast<T*>((uintptr_t(storage_.get()) + 63) & ~uintptr_t{63})) {}
 
-  T* data() const {
-    return reinterpret_cast<T*>((uintptr_t(storage_.get()) + 63) & ~uintptr_t{63});
-  }
-  T& operator[](int64_t i) const { return data()[i]; }
+  T* data() const { return data_; }
+  T& operator[](int64_t i) const { return data_[i]; }
 
  private:
   std::unique_ptr<char[]> storage_;
+  T* data_;
 };
 
 // Holds the lowest row that any thread reports.

@@ -36,7 +36,7 @@ class Ranking {
         lane_max_(chunks_ * kLanes),
         staged_(int64_t{chunks_} * kChunk),
         logits_(vocab + kLanes),
-        ids_(vocab),
+        ids_(vocab + kLanes),
         masses_(vocab + kLanes) {}
 
   // False if the row has a NaN, a +inf or no finite logit.
@@ -47,29 +47,36 @@ class Ranking {
   // Also calls visit(chunk, its lanes' maxima), whose arithmetic hides the wait for the next chunk.
   template <class Visit>
   bool read(const Matrix& logits, int64_t row, Visit visit) {
+    // Chunks that can be read in place, which spares the usual row a test of its layout for each.
+    const bool plain = logits.dtype == Dtype::f32 && logits.col_stride == 1;
+    const int in_place = plain ? vocab_ / kChunk : 0;
+    const float* first = logits.floats(plain ? row : 0, 0);
     uint32_t nan = 0;
-    max_ = -kInf;
+    Floats highest = splat(-kInf);
     for (int c = 0; c < chunks_; ++c) {
-      const float* x = read_span(logits, row, c * kChunk, kChunk, &staged_[c * kChunk]);
-      Floats even = splat(-kInf), odd = even;
+      const float* x = __builtin_expect(c < in_place, 1)
+                           ? first + c * kChunk
+                           : read_span(logits, row, c * kChunk, kChunk, &staged_[c * kChunk]);
+      Floats top = splat(-kInf);
 #pragma GCC unroll 16
       for (int i = 0; i < kChunk; i += 2 * kLanes) {
-        const Floats a = load(x + i), b = load(x + i + kLanes);
-        even = NORMFAST_ISA::max(even, a), odd = NORMFAST_ISA::max(odd, b);
+        const Floats a = load_once(x + i), b = load_once(x + i + kLanes);
+        top = NORMFAST_ISA::max(NORMFAST_ISA::max(a, b), top);
         nan |= unordered(a, b);
       }
-      const Floats top = NORMFAST_ISA::max(even, odd);
       store(&lane_max_[c * kLanes], top);
       visit(chunk_[c] = x, top);
-      max_ = std::max(max_, chunk_max_[c] = max_lanes(top));
+      chunk_max_[c] = max_lanes(top);
+      highest = NORMFAST_ISA::max(top, highest);
     }
-    if (nan) max_ = __builtin_nanf("");
+    max_ = nan ? __builtin_nanf("") : max_lanes(highest), listed_from_ = kInf;
     return std::isfinite(max_);
   }
 
   int chunks() const { return chunks_; }
   const float* chunk(int c) const { return chunk_[c]; }
   float chunk_max(int c) const { return chunk_max_[c]; }
+  Floats lane_maxima(int c) const { return load(&lane_max_[c * kLanes]); }
   float max() const { return max_; }
   float logit(int32_t id) const { return chunk_[id / kChunk][id % kChunk]; }
 
@@ -84,6 +91,20 @@ class Ranking {
     for (int64_t i = 0, n = list(cutoff); i < n; ++i) {
       if (cutoff.keeps(logits_[i], ids_[i])) visit(logits_[i], ids_[i]);
     }
+  }
+
+  // Calls visit(weight, id) for each token of the list, with 0 for those that `cutoff` drops.
+  // False, with no call, unless the list that is left from the last search has all that it keeps.
+  template <class Visit>
+  bool weigh_listed(Cutoff cutoff, Softmax softmax, Visit visit) const {
+    if (cutoff.logit < listed_from_) return false;
+    for (int64_t i = 0; i < listed_; i += kLanes) {
+      const Floats x = load(&logits_[i]);
+      const Ints ids = load<Ints>(&ids_[i]);
+      const Floats weights = keep(cutoff.keeps(x, ids), softmax(x));
+      for (int j = 0; j < std::min<int64_t>(kLanes, listed_ - i); ++j) visit(weights[j], ids[j]);
+    }
+    return true;
   }
 
   // The k best tokens and all that tie with the last. No filter if k is 0.
@@ -107,6 +128,7 @@ class Ranking {
     int64_t n = list(pool);
     const double limit = p * weigh_list(n, temperature);
     double above = 0;
+    listed_from_ = kInf;  // it is about to be whittled down
     for (;;) {
       const auto [lo, hi] = key_range(n);
       if (lo == hi) break;
@@ -172,8 +194,9 @@ class Ranking {
         }
       }
     }
-    store(logits + n, splat(-kInf));
-    return n;
+    store(logits + n, splat(-kInf)), store(ids + n, Ints{});
+    listed_from_ = cutoff.logit;
+    return listed_ = n;
   }
 
   double weigh_list(int64_t n, double temperature) {
@@ -210,6 +233,8 @@ class Ranking {
   Buffer<float> logits_;  // the list: these three
   Buffer<int32_t> ids_;
   Buffer<double> masses_;
+  int64_t listed_ = 0;
+  float listed_from_ = kInf;  // the list has every token that reaches this
 };
 
 }  // namespace normfast::NORMFAST_ISA

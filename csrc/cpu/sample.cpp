@@ -1,5 +1,7 @@
 // Sampling and filtering: one read of a row from memory, and a few from the cache.
 // common/draw.h has the method.
+#include <numeric>
+
 #include "common/draw.h"
 #include "cpu/kernels.h"
 #include "cpu/ranking.h"
@@ -28,14 +30,34 @@ int race(const float* weights, int n, Stream stream, uint32_t number) {
 
 class Sampler {
  public:
-  explicit Sampler(int64_t vocab) : row(vocab), mass_(row.chunks() + 4) {
+  explicit Sampler(int64_t vocab)
+      : row(vocab), mass_(row.chunks() + 4), lane_mass_(row.chunks() * kLanes) {
     std::fill_n(&mass_[row.chunks()], 4, 0.f);
   }
 
   Ranking row;
 
-  // Starts on the row that has just been read.
-  void begin(double temperature) { softmax_ = {row.max(), temperature}, weighed_ = {kInf}; }
+  // Starts on a row, or is false as Ranking::read is. If the `whole` row's mass will be needed, it
+  // is weighed while it arrives: each lane of a chunk against its own maximum, to be scaled after.
+  bool read(const Matrix& logits, int64_t r, double temperature, bool whole) {
+    const float scale = Softmax(0, temperature).scale;
+    const auto weigh_lanes = [scale, to = lane_mass_.data()](const float* x, Floats top) mutable {
+      top = max(top, splat(-FLT_MAX));
+      Floats sum{};
+#pragma GCC unroll 16
+      for (int i = 0; i < kChunk; i += kLanes) sum += exp2((load(x + i) - top) * scale);
+      store(to, sum), to += kLanes;
+    };
+    if (!(whole ? row.read(logits, r, weigh_lanes) : row.read(logits, r))) return false;
+    softmax_ = {row.max(), temperature}, weighed_ = {kInf};
+    if (!whole) return true;
+    const Softmax softmax = softmax_;
+    for (int c = 0; c < row.chunks(); ++c) {
+      mass_[c] = sum_lanes(load(&lane_mass_[c * kLanes]) * softmax(row.lane_maxima(c)));
+    }
+    settle({});
+    return true;
+  }
 
   double at_most_above(float logit) const {
     double mass = -softmax_(splat(logit))[0];
@@ -57,32 +79,33 @@ class Sampler {
 
   double weigh(Cutoff field) {
     if (!(field < weighed_ || weighed_ < field)) return total_;
-    weighed_ = field;
     const Softmax softmax = softmax_;
-    double total = 0;
+    std::fill_n(mass_.data(), row.chunks(), 0.f);
+    const auto add = [to = mass_.data(), last = 0u, sum = 0.0](float weight, uint32_t id) mutable {
+      const uint32_t c = id / kChunk;
+      to[c] = sum = sum * (c == last) + weight, last = c;
+    };
+    if (row.weigh_listed(field, softmax, add)) return settle(field);
     for (int c = 0; c < row.chunks(); ++c) {
-      const float* x = row.chunk(c);
+      if (row.chunk_max(c) < field.logit) continue;
       Floats sum{};
-      if (row.chunk_max(c) < field.logit) {
-        mass_[c] = 0;
-        continue;
-      } else if (field.keeps_all()) {
-#pragma GCC unroll 4
-        for (int i = 0; i < kChunk; i += kLanes) sum += softmax(load(x + i));
-      } else {
-        for (int i = 0; i < kChunk; i += kLanes) {
-          const Floats v = load(x + i);
-          sum += keep(field.keeps(v, iota(c * kChunk + i)), softmax(v));
-        }
+      for (int i = 0; i < kChunk; i += kLanes) {
+        const Floats x = load(row.chunk(c) + i);
+        sum += keep(field.keeps(x, iota(c * kChunk + i)), softmax(x));
       }
-      total += mass_[c] = sum_lanes(sum);
+      mass_[c] = sum_lanes(sum);
     }
-    return total_ = total;
+    return settle(field);
   }
 
  private:
+  double settle(Cutoff field) {
+    weighed_ = field;
+    return total_ = std::reduce(mass_.data(), &mass_[row.chunks()], 0.0);
+  }
+
   Softmax softmax_{0, 1};
-  Buffer<float> mass_;
+  Buffer<float> mass_, lane_mass_;
   Cutoff weighed_;  // the field that mass_ and total_ are of
   double total_ = 0;
 };
@@ -93,15 +116,18 @@ int64_t sample(const SampleArgs& args, int threads) {
   const int64_t vocab = args.logits.cols;
   FirstBadRow bad;
   const auto body = [&](Sampler& sampler, int64_t r) {
-    if (!args.filters[r].valid() || !sampler.row.read(args.logits, r)) {
+    const Filters filters = args.filters[r];
+    const bool scored = args.logprobs != nullptr;
+    const bool uncut = filters.top_k == 0 && (filters.top_p < 1 || filters.min_p == 0);
+    const bool whole = filters.temperature > 0 && (scored || uncut);
+    if (!filters.valid() || !sampler.read(args.logits, r, filters.temperature, whole)) {
       args.tokens[r] = -1;
       return bad.report(r);
     }
     const Stream stream{uint64_t(args.seeds[r]), uint64_t(args.step())};
     float logprob = 0;
-    sampler.begin(args.filters[r].temperature);
-    args.tokens[r] = draw(sampler, args.filters[r], stream, args.logprobs != nullptr, logprob);
-    if (args.logprobs) args.logprobs[r] = logprob;
+    args.tokens[r] = draw(sampler, filters, stream, scored, logprob);
+    if (scored) args.logprobs[r] = logprob;
   };
   for_each_row(args.logits.rows, vocab, threads, [&] { return Sampler(vocab); }, body);
   return bad.get();

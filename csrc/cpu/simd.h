@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -33,6 +34,12 @@ inline V load(const void* from) {
   V v;
   std::memcpy(&v, from, sizeof v);
   return v;
+}
+
+// One load, in program order. GCC would repeat a plain one for each use, and a row is unaligned.
+inline Floats load_once(const float* from) {
+  typedef Floats Unaligned __attribute__((aligned(4), may_alias));
+  return *reinterpret_cast<const volatile Unaligned*>(from);
 }
 
 template <class V>
@@ -80,6 +87,34 @@ inline auto sum_lanes(V v) {
 
 inline float max_lanes(Floats v) {
   return reduce(v, [](auto a, auto b) { return max(a, b); });
+}
+
+// Lanes I... of a followed by b.
+template <int... I>
+inline Floats shuffle(Floats a, Floats b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b, Ints{I...});
+#endif
+}
+
+// Exchanges a's lanes that have the bit Size with b's that lack it.
+template <int Size, int... I>
+inline void exchange(Floats& a, Floats& b, std::integer_sequence<int, I...>) {
+  const Floats low = shuffle<(I & Size ? I - Size + kLanes : I)...>(a, b);
+  const Floats high = shuffle<(I & Size ? I + kLanes : I + Size)...>(a, b);
+  a = low, b = high;
+}
+
+template <int Size = kLanes / 2>
+__attribute__((always_inline)) inline void transpose(Floats (&square)[kLanes]) {
+#pragma GCC unroll 16
+  for (int i = 0; i < kLanes; ++i) {
+    if (i & Size) continue;
+    exchange<Size>(square[i], square[i + Size], std::make_integer_sequence<int, kLanes>());
+  }
+  if constexpr (Size > 1) transpose<Size / 2>(square);
 }
 
 // Bit i is lane i of the mask.
