@@ -10,7 +10,7 @@ from normfast.ops.linear import linear
 
 
 @given(
-    rows=st.sampled_from([0, 1, 3, 16, 17, 33, 64, 130]),
+    rows=st.sampled_from([0, 1, 3, 7, 16, 17, 33, 64, 130]),
     depth=st.sampled_from([1, 15, 64, 1100]),
     cols=st.sampled_from([1, 11, 12, 97, 256, 3100]),
     bias=st.booleans(),
@@ -33,12 +33,13 @@ def test_matches_fp64(backend, rows, depth, cols, bias, transposed):
 
 @pytest.mark.parametrize("by_input", [False, True])
 def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads, by_input):
-    x, weight = torch.randn(70, 2100), torch.randn(200, 2100)
+    x, weight = torch.randn(80, 2101), torch.randn(200, 2101)
     weight = weight.T.contiguous().T if by_input else weight
     set_threads(2)
     together = linear(x, weight, None)
     set_threads(1)
-    assert torch.equal(linear(x[66:67], weight, None), together[66:67])
+    for rows in (1, 2, 3, 5, 8, 9):
+        assert torch.equal(linear(x[-rows:], weight, None), together[-rows:])
 
 
 @pytest.mark.parametrize("by_input", [False, True])
