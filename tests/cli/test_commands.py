@@ -64,7 +64,19 @@ def test_the_command_mirrors_the_function():
     flags, arguments = (inspect.signature(f).parameters for f in (cli.train.train, normfast.train))
     flags, arguments = ({name: p.default for name, p in x.items()} for x in (flags, arguments))
     assert flags.pop("good_label") is arguments.pop("callback") is None
+    of_a_reward = inspect.signature(normfast.ClassifierReward).parameters
+    assert flags.pop("reward_dtype") == of_a_reward["dtype"].default
     assert flags == arguments | {"reward": [arguments["reward"]]}
+
+
+def test_a_reward_in_half_precision(command, flags, tmp_path):
+    rewards = []
+    for dtype in ("float32", "bfloat16"):
+        own = [f"--reward-dtype={dtype}", f"--output-dir={tmp_path / dtype}", "--eval-samples=0"]
+        assert command("train", *flags, *own, "--steps=1")[0] == 0
+        rewards.append(json.loads((tmp_path / dtype / "metrics.jsonl").read_text())["reward"])
+    assert 0 < abs(rewards[0] - rewards[1]) < 0.05
+    assert "dtype must be" in command("train", *flags, "--reward-dtype=int4")[0]
 
 
 def test_several_rewards_with_their_weights_and_labels(command, tmp_path):
