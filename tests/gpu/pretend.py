@@ -100,7 +100,8 @@ def _run(op, /, *args, **kwargs):
     call = partial(op, *inner, **options)
     if op._schema.is_mutable:
         changed = kwargs.get("out", args[0] if args else None)
-        if torch.Tag.inplace_view in op.tags or "out" in kwargs:  # a new shape holds at once
+        resized = "out" in kwargs and not changed.numel()
+        if torch.Tag.inplace_view in op.tags or resized:  # a new shape holds at once
             call()
             _follow(changed)
         if torch.Tag.inplace_view not in op.tags:
