@@ -1,5 +1,7 @@
 """What training must know of a model's build, found by looking and confirmed by running it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -42,6 +44,20 @@ def has_plain_head(model: Any) -> bool:
     return torch.equal(logits, marker)
 
 
+@contextmanager
+def _with_its_cap(model: Any) -> Iterator[None]:
+    """Older transformers run Gemma 2 through SDPA, which drops the cap on its attention."""
+    before = model.config._attn_implementation
+    if before != "sdpa" or not getattr(model.config, "attn_logit_softcapping", None):
+        yield
+        return
+    model.set_attn_implementation("eager")
+    try:
+        yield
+    finally:
+        model.set_attn_implementation(before)
+
+
 @torch.no_grad()
 def verify_decoding(model: Any, decoder: Decoder, vocab: int, length: int) -> None:
     """Refuse a model whose own forward pass, at the run's full length, differs from normfast's."""
@@ -57,8 +73,9 @@ def verify_decoding(model: Any, decoder: Decoder, vocab: int, length: int) -> No
         vocab=vocab,
     )
     ids = torch.tensor([prompts[1] + samples.ids[1]], device=decoder.device)
-    context = ids[:, :-1]
-    own = model(input_ids=context, attention_mask=torch.ones_like(context), logits_to_keep=new)
+    context, mask = ids[:, :-1], torch.ones_like(ids[:, :-1])
+    with _with_its_cap(model):
+        own = model(input_ids=context, attention_mask=mask, logits_to_keep=new)
     expected = own.logits[0, -new:, :vocab].float().log_softmax(-1).gather(1, ids[0, -new:, None])
     rounding = max(2e-3, 128 * torch.finfo(model.dtype).eps)
     if model.dtype == torch.float16 and not expected.isfinite().all():
