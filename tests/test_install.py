@@ -101,6 +101,8 @@ def install(folder, packaged=Path, **environment):
     """`pip install` a clean copy of the source beside this torch, and return its python."""
     source = copy_source(folder)
     subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
+    # Python 3.11 seeds a setuptools that is too old for the borrowed torch.
+    subprocess.run([folder / "env/bin/pip", "uninstall", "--yes", "setuptools"], check=True)
     (site,) = folder.glob("env/lib/*/site-packages")
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     command = [
