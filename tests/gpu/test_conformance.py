@@ -34,6 +34,7 @@ def test_triton_on_its_interpreter(part):
     assert_passes(60, "tests/ops", "--backend=triton", "--effort=0.001", "-k", chosen)
 
 
+@full
 def test_bad_rows_are_marked_on_a_pretend_gpu():
     arguments = ["--device=pretend", "--backend=cuda", "--effort=0.001"]
     assert_passes(200, "tests/ops", "tests/gpu", *arguments, "-k", "not autocast and not offsets")

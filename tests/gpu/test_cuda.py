@@ -21,6 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="built and emula
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.full
 def test_it_builds_with_no_spills_and_imports_with_no_driver(tmp_path):
     sources = [CSRC / "bindings/cuda.cpp", *CSRC.glob("cuda/*.cu")]
     includes = [f"-I{x}" for x in (CSRC, pybind11.get_include(), sysconfig.get_path("include"))]
