@@ -22,43 +22,6 @@ using Bytes = int8_t __attribute__((vector_size(kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using UShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
-struct Group {
-  int8_t values[kGroup];
-  int32_t offset;  // -128 times their sum
-  float scale;     // NaN if an input is not finite
-};
-
-Group quantize(const float* x) {
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-  Floats top = splat(1e-30f), poison{};
-  for (int k = 0; k < kGroup; k += kLanes) {
-    const Floats v = load(x + k);
-    top = max(max(v, -v), top), poison += v * 0;
-  }
-  const float largest = max_lanes(top), inverse = 127 / largest;
-  Group group;
-  Ints sum{};
-  for (int k = 0; k < kGroup; k += kLanes) {
-    const Ints rounded = Ints(Words(load(x + k) * inverse + kRound) << 24) >> 24;
-    store(group.values + k, __builtin_convertvector(rounded, Bytes));
-    sum += rounded;
-  }
-  group.offset = -128 * sum_lanes(sum), group.scale = largest / 127 + sum_lanes(poison);
-  return group;
-}
-
-void quantize_row(const Matrix& x, int64_t row, Group* groups) {
-  for (int64_t k = 0; k < x.cols; k += kGroup) {
-    if (x.col_stride == 1 && k + kGroup <= x.cols) {
-      *groups++ = quantize(x.floats(row, k));
-    } else {
-      float dense[kGroup] = {};
-      for (int i = 0; i < kGroup && k + i < x.cols; ++i) dense[i] = *x.floats(row, k + i);
-      *groups++ = quantize(dense);
-    }
-  }
-}
-
 // Each lane's two products of 16-bit numbers, added.
 inline Ints pair_products(Shorts a, Shorts b) {
 #if NORMFAST_LANES == 16 && defined(__AVX512BW__)
@@ -73,19 +36,32 @@ inline Ints pair_products(Shorts a, Shorts b) {
 #endif
 }
 
-// sum + each lane's four unsigned bytes of w times its four signed bytes of x.
+inline Ints broadcast(const void* word) { return Ints{} + load<int32_t>(word); }
+
+// A group's inputs, widened once for all the outputs. AVX2's byte product would saturate.
 struct Widening {
-  static Ints dot(Ints sum, Ints w, Ints x) {
-    const Shorts even = Shorts(UShorts(x) << 8) >> 8, odd = Shorts(x) >> 8;
-    return sum + pair_products(Shorts(w) & 255, even) + pair_products(Shorts(UShorts(w) >> 8), odd);
+  int16_t even[kGroup / 2], odd[kGroup / 2];
+
+  void set(const int8_t* x) {
+    for (int i = 0; i < kGroup / 2; ++i) even[i] = x[2 * i], odd[i] = x[2 * i + 1];
+  }
+
+  // sum + each lane's four unsigned bytes of w times the four inputs from k on.
+  Ints dot(Ints sum, Ints w, size_t k) const {
+    return sum + pair_products(Shorts(w) & 255, Shorts(broadcast(even + k / 2))) +
+           pair_products(Shorts(UShorts(w) >> 8), Shorts(broadcast(odd + k / 2)));
   }
 };
 
 #if NORMFAST_LANES == 16 && defined(__AVX512BW__)
 // The same in one instruction. It is in assembly, so that the build still runs on CPUs without it.
 struct Vnni {
-  static Ints dot(Ints sum, Ints w, Ints x) {
-    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+  int8_t values[kGroup];
+
+  void set(const int8_t* x) { std::copy_n(x, kGroup, values); }
+
+  Ints dot(Ints sum, Ints w, size_t k) const {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(broadcast(values + k)));
     return sum;
   }
 };
@@ -95,6 +71,46 @@ using Vnni = Widening;
 bool has_vnni() { return false; }
 #endif
 
+template <class Product>
+struct Group {
+  Product inputs;
+  int32_t offset;  // -128 times their sum
+  float scale;     // NaN if an input is not finite
+};
+
+template <class Product>
+void quantize(const float* x, Group<Product>& group) {
+  constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+  Floats top = splat(1e-30f), poison{};
+  for (int k = 0; k < kGroup; k += kLanes) {
+    const Floats v = load(x + k);
+    top = max(max(v, -v), top), poison += v * 0;
+  }
+  const float largest = max_lanes(top), inverse = 127 / largest;
+  int8_t values[kGroup];
+  Ints sum{};
+  for (int k = 0; k < kGroup; k += kLanes) {
+    const Ints rounded = Ints(Words(load(x + k) * inverse + kRound) << 24) >> 24;
+    store(values + k, __builtin_convertvector(rounded, Bytes));
+    sum += rounded;
+  }
+  group.offset = -128 * sum_lanes(sum), group.scale = largest / 127 + sum_lanes(poison);
+  group.inputs.set(values);
+}
+
+template <class Product>
+void quantize_row(const Matrix& x, int64_t row, Group<Product>* groups) {
+  for (int64_t k = 0; k < x.cols; k += kGroup) {
+    if (x.col_stride == 1 && k + kGroup <= x.cols) {
+      quantize(x.floats(row, k), *groups++);
+    } else {
+      float dense[kGroup] = {};
+      for (int i = 0; i < kGroup && k + i < x.cols; ++i) dense[i] = *x.floats(row, k + i);
+      quantize(dense, *groups++);
+    }
+  }
+}
+
 // Lines [first, last) of each step of the next panel are prefetched under this one's arithmetic.
 struct Ahead {
   const uint8_t* panel;
@@ -103,14 +119,14 @@ struct Ahead {
 
 // sums[Rows, kCols] = Rows rows of x, of `groups` each, times the panel's columns from w on.
 template <class Product, int Rows>
-void multiply(const Group* x, int64_t groups, const uint8_t* w, Ahead ahead, float* sums) {
+void multiply(const Group<Product>* x, int64_t groups, const uint8_t* w, Ahead ahead, float* sums) {
   std::fill_n(sums, Rows * kCols, 0.f);
-  for (const Group* end = x + groups; x < end; ++x) {
+  for (const auto* end = x + groups; x < end; ++x) {
     Ints acc[Rows * kVectors];
 #pragma GCC unroll 24
     for (int i = 0; i < Rows * kVectors; ++i) acc[i] = Ints{} + x[i / kVectors * groups].offset;
 #pragma GCC unroll 1
-    for (int k = 0; k < kGroup; k += 4, w += kStep, ahead.panel += kStep) {
+    for (size_t k = 0; k < kGroup; k += 4, w += kStep, ahead.panel += kStep) {
       for (int i = ahead.first; i < ahead.last; ++i) {
         __builtin_prefetch(ahead.panel + i * kLine, 0, 2);
       }
@@ -119,10 +135,9 @@ void multiply(const Group* x, int64_t groups, const uint8_t* w, Ahead ahead, flo
       for (int v = 0; v < kVectors; ++v) weights[v] = load<Ints>(w + v * sizeof(Ints));
 #pragma GCC unroll 6
       for (int r = 0; r < Rows; ++r) {
-        const Ints inputs = Ints{} + load<int32_t>(x[r * groups].values + k);
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
-          acc[r * kVectors + v] = Product::dot(acc[r * kVectors + v], weights[v], inputs);
+          acc[r * kVectors + v] = x[r * groups].inputs.dot(acc[r * kVectors + v], weights[v], k);
         }
       }
     }
@@ -144,7 +159,7 @@ auto multiply_for(int rows) {
 
 // Output columns [col, col + kPanel) of the `rows` rows from `row` on, which x holds.
 template <class Product>
-void panel(const Int8Args& args, const Group* x, int64_t row, int rows, int64_t col) {
+void panel(const Int8Args& args, const Group<Product>* x, int64_t row, int rows, int64_t col) {
   const int64_t groups = ceil_div(args.x.cols, kGroup), bytes = kPanel * groups * kGroup;
   const uint8_t* w = args.weight + col / kPanel * bytes;
   const uint8_t* next = col + kPanel < args.out.cols ? w + bytes : w;
@@ -168,20 +183,24 @@ void panel(const Int8Args& args, const Group* x, int64_t row, int rows, int64_t 
   }
 }
 
-}  // namespace
-
-void linear_int8(const Int8Args& args, int threads) {
+template <class Product>
+void compute(const Int8Args& args, int threads) {
   const int64_t rows = args.x.rows, groups = ceil_div(args.x.cols, kGroup), cols = args.out.cols;
-  const Buffer<Group> x(std::min<int64_t>(rows, kBlockRows) * groups);
-  const auto compute = has_vnni() ? panel<Vnni> : panel<Widening>;
+  const Buffer<Group<Product>> x(std::min<int64_t>(rows, kBlockRows) * groups);
 #pragma omp parallel num_threads(threads) if (threads > 1 && args.x.cols * cols >= 1 << 16)
   for (int64_t row = 0; row < rows; row += kBlockRows) {
     const int height = int(std::min<int64_t>(kBlockRows, rows - row));
 #pragma omp for schedule(static)
     for (int r = 0; r < height; ++r) quantize_row(args.x, row + r, &x[r * groups]);
 #pragma omp for schedule(guided, 2)
-    for (int64_t col = 0; col < cols; col += kPanel) compute(args, x.data(), row, height, col);
+    for (int64_t col = 0; col < cols; col += kPanel) panel(args, x.data(), row, height, col);
   }
+}
+
+}  // namespace
+
+void linear_int8(const Int8Args& args, int threads) {
+  (has_vnni() ? compute<Vnni> : compute<Widening>)(args, threads);
 }
 
 }  // namespace normfast::NORMFAST_ISA
