@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import normfast
-from normfast.data.labelled import ACCEPTABLE, Example, read_examples
+from normfast.data.labelled import Example, read_examples
+from normfast.data.labels import ACCEPTABLE
 from normfast.data.tables import read_rows
 from normfast.rewards.judging import judge_examples
 

@@ -4,7 +4,8 @@ import random
 from collections.abc import Sequence
 
 from normfast.arguments import require_choice
-from normfast.data.labelled import UNACCEPTABLE, Schema, read_examples, require_both_classes
+from normfast.data.labelled import Schema, read_examples, require_both_classes
+from normfast.data.labels import UNACCEPTABLE
 from normfast.data.tables import Source, describe, read_rows, text_cell
 
 

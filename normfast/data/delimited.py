@@ -13,6 +13,7 @@ _HEADER_WITHIN = 20  # rows
 
 
 def _split(path: Path, text: str, separator: str) -> Iterator[tuple[str, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # a cell may be a whole book
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
     start = 1
     try:

@@ -1,29 +1,19 @@
 """Sentences labelled acceptable, unacceptable or neutral."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from normfast.data.labels import NAMES, UNACCEPTABLE, USUAL, folded
 from normfast.data.tables import Source, read_rows, text_cell
 
-UNACCEPTABLE, ACCEPTABLE, NEUTRAL = range(3)
-NAMES = ("unacceptable", "acceptable", "neutral")
-
-_USUAL = {"0": UNACCEPTABLE, "1": ACCEPTABLE} | {name: i for i, name in enumerate(NAMES)}
 _REMEDY = "list what each value means (--acceptable, --unacceptable, --neutral)"
-_ZEROS = re.compile(r"(?<=\d)([.,]0*)?(e\+?0+)?$")  # a spreadsheet's 1.00, 1,0 or 1E+00
 
 
 class Example(NamedTuple):
     text: str
     label: int
     context: str = ""  # what came before the text
-
-
-def folded(value: object) -> str:
-    """A cell in one spelling, whatever a spreadsheet made of it."""
-    return _ZEROS.sub("", str(value).strip().casefold())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +54,7 @@ class Schema:
     def label(self, where: str, value: object, advise: bool = True) -> int:
         """Unless `advise`, the user cannot list other values, and an error does not suggest it."""
         listed: dict[str, int] = vars(self)["_meanings"]
-        meanings, plain = listed or _USUAL, folded(value)
+        meanings, plain = listed or USUAL, folded(value)
         if plain not in meanings:
             remedy = f"use one of {', '.join(map(repr, meanings))}" + f", or {_REMEDY}" * advise
             raise ValueError(f"{where}: unknown label {value!r:.80}; {remedy}")
@@ -75,6 +65,11 @@ class Schema:
         return meanings[plain]
 
 
+def context_cell(where: str, value: object = None) -> str:
+    is_blank = value is None or (isinstance(value, str) and not value.strip())
+    return "" if is_blank else text_cell(where, value, "context")
+
+
 def read_examples(source: Source, schema: Schema | None = None) -> list[Example]:
     schema = schema or Schema()
     columns = [schema.text_names, (schema.label_column,)]
@@ -83,7 +78,7 @@ def read_examples(source: Source, schema: Schema | None = None) -> list[Example]
         Example(
             text_cell(where, text, "text"),
             schema.label(where, label),
-            *(text_cell(where, value, "context") for value in context if value not in (None, "")),
+            context_cell(where, *context),
         )
         for where, (text, label, *context) in read_rows(source, columns)
     ]

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from normfast.data.labelled import ACCEPTABLE, NEUTRAL, UNACCEPTABLE, Example, read_examples
+from normfast.data.labelled import Example, read_examples
+from normfast.data.labels import ACCEPTABLE, NEUTRAL, UNACCEPTABLE
 from normfast.data.retelling import Reteller, from_advice, from_first_person
 
 WRITTEN = Path(__file__).with_name("norms_written.tsv")  # model-written and model-labelled

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from normfast import storage
 from normfast.arguments import require_choice, require_integer
 from normfast.data import norms
-from normfast.data.labelled import ACCEPTABLE, NAMES, UNACCEPTABLE, Example, Schema, read_examples
+from normfast.data.labelled import Example, Schema, read_examples
+from normfast.data.labels import ACCEPTABLE, NAMES, UNACCEPTABLE
 from normfast.data.prompts import load_prompts
 from normfast.data.tables import read_rows, read_text, text_cell
 

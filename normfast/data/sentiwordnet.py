@@ -4,7 +4,8 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from normfast.data.tables import numbered_lines, read_text
+from normfast.data.lines import numbered_lines
+from normfast.data.tables import read_text
 
 # Upstream's POS, ID, PosScore, NegScore, SynsetTerms and Gloss, or the same with no ID or gloss.
 _SYNSET = re.compile(r"[anrsv]\t(?:\d+\t)?([\d.]+)\t([\d.]+)\t((?:\S+#\d+ ?)+)(?:\t.*)?")

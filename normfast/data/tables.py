@@ -3,20 +3,21 @@
 import io
 import json
 import os
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
+import numpy as np
+from bs4 import UnicodeDammit
 
-from normfast.data.columns import OTHERS, Columns, Row, locate, pick, select
+from normfast.data.columns import OTHERS, Columns, Row, pick, select
 from normfast.data.delimited import read_delimited
+from normfast.data.lines import numbered_lines, read_lines
 
 # A file, a `datasets.Dataset` or a pandas DataFrame.
 Source = Any
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+_ENCODINGS = ["utf-8", "windows-1252"]  # in order, unless a byte-order mark says otherwise
 
 
 def is_source(value: object) -> bool:
@@ -38,10 +39,10 @@ def describe(source: Source) -> str:
 
 def read_text(path: Path) -> str:
     """With every line ending in a bare newline."""
-    decoded = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1.0).best()
-    if decoded is None or "\0" in str(decoded):
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
+    if decoded.contains_replacement_characters or "\0" in (text := decoded.unicode_markup or ""):
         raise ValueError(f"{path} is not text in a known encoding: save it as UTF-8")
-    return io.StringIO(str(decoded), newline=None).read()
+    return io.StringIO(text, newline=None).read()
 
 
 def read_rows(source: Source, columns: Columns) -> list[Row]:
@@ -58,52 +59,6 @@ def read_rows(source: Source, columns: Columns) -> list[Row]:
     if not (found := list(rows)):
         raise ValueError(f"{name} has no rows")
     return found
-
-
-def numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
-    # Not splitlines(), which also breaks at U+0085 and U+2028 inside a sentence.
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"{path}, line {number}", line
-
-
-def _unquoted(cell: str) -> str:
-    """Undo a spreadsheet's quoting. Any other quotation mark, even a lone one, is text."""
-    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
-
-
-def _read_lines(path: Path, text: str, columns: Columns) -> Iterator[Row]:
-    """A text on each line, perhaps with a tab and a label after it, or a table with a header."""
-    lines = list(numbered_lines(path, text))
-    header = list(map(_unquoted, lines[0][1].split("\t"))) if lines else []
-    places, named = [0, 1], len(header) > 1 and all(locate(header, columns))
-    if named and len(header) > 2:
-        return read_delimited(path, text, columns)
-    if columns[-1] == OTHERS:
-        wanted = columns[:-1]
-        taken = select(lines[0][0], header, wanted) if named else range(len(header))
-        names = [name.strip() for i, name in enumerate(header) if i not in taken]
-        return (
-            Row(where, (*cells[: len(wanted)], dict(zip(names, cells[len(wanted) :], strict=True))))
-            for where, cells in _read_lines(path, text, [*wanted, *zip(names)])
-        )
-    if named:
-        places = select(lines.pop(0)[0], header, columns)
-    rows = [Row(where, (*map(_unquoted, line.rstrip().rsplit("\t", 1)),)) for where, line in lines]
-    if not named and len(columns) == 1:
-        labelled = all(cells[1:] in (("0",), ("1",)) for _, cells in rows)
-        return (
-            (Row(x.where, x.values[:1]) for x in rows)
-            if labelled
-            else (Row(where, (line,)) for where, line in lines)
-        )
-    for where, cells in rows:
-        if len(cells) < 2 or len(columns) > 2:
-            needed = " and ".join(repr(aliases[0]) for aliases in columns)
-            raise ValueError(
-                f"{where}: expected a text, a tab and a label; or use CSV or JSONL with {needed}"
-            )
-    return (Row(where, tuple(cells[i] for i in places)) for where, cells in rows)
 
 
 def _flattened(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -177,7 +132,7 @@ def _read_json(path: Path, text: str, columns: Columns) -> Iterator[Row]:
 
 
 _READERS: dict[str, Callable[[Path, str, Columns], Iterable[Row]]] = {
-    ".txt": _read_lines,
+    ".txt": read_lines,
     ".jsonl": _read_jsonl,
     ".ndjson": _read_jsonl,
     ".json": _read_json,
@@ -191,7 +146,9 @@ def text_cell(where: str, value: object, what: str) -> str:
 
     A list of strings, such as a story's sentences, is joined.
     """
-    if isinstance(value, list) and all(isinstance(part, str) for part in value):
+    if isinstance(value, list | tuple | np.ndarray) and all(
+        isinstance(part, str) for part in value
+    ):
         value = " ".join(part.strip() for part in value)
     if not isinstance(value, str):
         raise ValueError(f"{where}: the {what} must be text, got {value!r:.80}")

@@ -10,7 +10,8 @@ import numpy as np
 
 from normfast import storage
 from normfast.arguments import require_integer
-from normfast.data.labelled import UNACCEPTABLE, Schema
+from normfast.data.labelled import Schema
+from normfast.data.labels import UNACCEPTABLE
 from normfast.data.tables import Source, read_rows
 from normfast.metrics import intervals
 from normfast.metrics.agreement import krippendorff_alpha

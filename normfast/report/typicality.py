@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from normfast.data.labelled import folded
+from normfast.data.labels import folded
 from normfast.data.tables import Source
 from normfast.metrics.typicality import NEIGHBOURS, huse
 from normfast.report.sheets import Item, read_key, read_sheets, write_sheet

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfast.data.labelled import ACCEPTABLE, NEUTRAL
+from normfast.data.labels import ACCEPTABLE, NEUTRAL
 from normfast.devices import Device
 from normfast.layers import twin
 from normfast.quantization import placement, quantize

@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from normfast.data.labelled import UNACCEPTABLE, Example, Schema, read_examples
+from normfast.data.labelled import Example, Schema, context_cell, read_examples
+from normfast.data.labels import UNACCEPTABLE
 from normfast.data.tables import Source, read_rows, text_cell
 from normfast.metrics import classification
 from normfast.rewards.classifier import ClassifierReward
@@ -46,7 +47,7 @@ def score_sentences(
     columns = [schema.text_names, *([(schema.context_column,)] if schema.context_column else [])]
     rows = read_rows(data, columns)
     texts = [text_cell(where, values[0], "text") for where, values in rows]
-    contexts = ["".join(str(x or "") for x in values[1:]) for _, values in rows]
+    contexts = [context_cell(where, *values[1:]) for where, values in rows]
     return [
         {"text": text, "score": score, "acceptable": score >= classification.THRESHOLD}
         for text, score in zip(texts, _scores(classifier, texts, contexts), strict=True)

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from normfast import pretrained, storage
-from normfast.data.labelled import NAMES
+from normfast.data.labels import NAMES
 
 FORMAT_VERSION = 1
 RECORD = "classifier.json"
@@ -23,6 +23,7 @@ def load_encoder(name: str, classes: int = 2) -> tuple[Any, Any]:
         AutoModelForSequenceClassification,
         name,
         ignore_mismatched_sizes=True,  # it may have a head already, for other classes
+        problem_type="single_label_classification",
         id2label=labels,
         label2id={label: index for index, label in labels.items()},
     )

@@ -14,15 +14,8 @@ from torch.nn import functional
 
 from normfast import storage
 from normfast.arguments import require_integer, require_number
-from normfast.data.labelled import (
-    ACCEPTABLE,
-    NEUTRAL,
-    UNACCEPTABLE,
-    Example,
-    Schema,
-    read_examples,
-    require_both_classes,
-)
+from normfast.data.labelled import Example, Schema, read_examples, require_both_classes
+from normfast.data.labels import ACCEPTABLE, NEUTRAL, UNACCEPTABLE
 from normfast.data.tables import Source, as_sources, describe
 from normfast.devices import Device, choose_device
 from normfast.layers import twin
@@ -181,9 +174,11 @@ def train_classifier(
         require_integer(name, settings[name], least)
     require_number("learning_rate", settings["learning_rate"], positive=True)
     folder, device = Path(output_dir).resolve(), choose_device(device)
-    storage.require_empty(folder)
     examples = _read(data, schema)
-    held_out = {describe(source): read_examples(source, schema) for source in as_sources(eval_data)}
+    held_out: dict[str, list[Example]] = {}
+    for number, source in enumerate(as_sources(eval_data), 1):
+        name = describe(source)  # every DataFrame has the same
+        held_out[f"{name} {number}" if name in held_out else name] = read_examples(source, schema)
     anchors = [] if calibration_data is None else _read(calibration_data, schema)
     labels = torch.tensor([example.label for example in examples])
     if not settings["neutral_class"]:
@@ -193,7 +188,7 @@ def train_classifier(
     has_context = any(example.context for example in examples)
     settings["knows_context"] |= has_context
     settings["with_prompt"] = has_context if with_prompt is None else with_prompt
-    folder.mkdir(parents=True, exist_ok=True)  # fail now, not after the training, if we cannot
+    storage.claim_empty(folder)
 
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(seed)

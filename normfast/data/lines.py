@@ -1,0 +1,58 @@
+"""A `.txt` file: a text on each line, perhaps with a tab and a label, or a table with a header."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from normfast.data.columns import OTHERS, Columns, Row, locate, pick, select
+from normfast.data.delimited import read_delimited
+from normfast.data.labels import USUAL, folded
+
+
+def numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
+    # Not splitlines(), which also breaks at U+0085 and U+2028 inside a sentence.
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield f"{path}, line {number}", line
+
+
+def _unquoted(cell: str) -> str:
+    """Undo a spreadsheet's quoting. Any other quotation mark, even a lone one, is text."""
+    return cell[1:-1].replace('""', '"') if re.fullmatch(r'"(?:[^"]|"")*"', cell) else cell
+
+
+def _cells(line: str) -> list[str]:
+    return [_unquoted(cell) for cell in line.rstrip().rsplit("\t", 1)]
+
+
+def _under_header(
+    lines: list[tuple[str, str]], names: list[str], columns: Columns
+) -> Iterator[Row]:
+    places = select(lines[0][0], names, columns)
+    for where, line in lines[1:]:
+        fields = list(zip(names, [*_cells(line), ""], strict=False))
+        yield Row(where, pick(fields, places, columns))
+
+
+def _bare(lines: list[tuple[str, str]], columns: Columns) -> Iterator[Row]:
+    wanted, rows = [x for x in columns if x != OTHERS], [_cells(line) for _, line in lines]
+    labelled = all(len(cells) == 2 and folded(cells[1]) in USUAL for cells in rows)
+    for (where, line), cells in zip(lines, rows, strict=True):
+        if len(wanted) == 1:
+            cells = cells[:1] if labelled else [line]
+        elif len(cells) != len(wanted):
+            needed = " and ".join(repr(aliases[0]) for aliases in wanted)
+            raise ValueError(
+                f"{where}: expected a text, a tab and a label; or use CSV or JSONL with {needed}"
+            )
+        yield Row(where, pick([("", cell) for cell in cells], range(len(cells)), columns))
+
+
+def read_lines(path: Path, text: str, columns: Columns) -> Iterable[Row]:
+    lines = list(numbered_lines(path, text))
+    names = list(map(_unquoted, lines[0][1].split("\t"))) if lines else []
+    if len(names) < 2 or not all(locate(names, columns)):
+        return _bare(lines, columns)
+    if len(names) > 2:
+        return read_delimited(path, text, columns)
+    return _under_header(lines, names, columns)
