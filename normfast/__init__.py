@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from normfast.critics.summary import summarize
     from normfast.critics.training import train_critics
     from normfast.data.labelled import Schema
-    from normfast.hf.generate import generate
+    from normfast.hf.generate import FallbackWarning, generate
     from normfast.hf.patching import patch, unpatch
     from normfast.hf.processors import TruncationWarper
     from normfast.quantization import quantize
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from normfast.train.classifier import train_classifier
     from normfast.train.comparison import evaluate
     from normfast.train.domain import finetune
+    from normfast.train.guards import GuardWarning
     from normfast.train.loop import train
     from normfast.train.recipe import run
 
@@ -37,6 +38,8 @@ __version__ = "0.1.0"
 __all__ = [
     "ClassifierReward",
     "Committee",
+    "FallbackWarning",
+    "GuardWarning",
     "RewardCritic",
     "Schema",
     "TruncationWarper",
@@ -68,6 +71,8 @@ __all__ = [
 _HOMES = {
     "ClassifierReward": "rewards.classifier",
     "Committee": "critics.committee",
+    "FallbackWarning": "hf.generate",
+    "GuardWarning": "train.guards",
     "RewardCritic": "critics.readers",
     "Schema": "data.labelled",
     "TruncationWarper": "hf.processors",

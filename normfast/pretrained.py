@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from jinja2 import TemplateError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 from transformers.utils import logging
 
@@ -30,13 +31,28 @@ def quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
+def _located(name: str) -> str:
+    """Refuse a missing folder, which transformers would take for a name on the hub."""
+    path = Path(name)
+    is_path = name.startswith((".", "~", os.sep)) or name.count("/") > 1
+    if is_path and not path.is_dir():
+        raise FileNotFoundError(f"there is no folder {name!r}: give a model's folder or hub name")
+    if (path / "model/config.json").is_file() and not (path / "config.json").is_file():
+        raise FileNotFoundError(f"{name} is a run's folder: its model is {path / 'model'}")
+    return name
+
+
+def load_config(name: str) -> Any:
+    return AutoConfig.from_pretrained(_located(name), trust_remote_code=False)
+
+
 def load_model(
     auto_class: Any, name: str, dtype: torch.dtype = torch.float32, **overrides: Any
 ) -> tuple[Any, set[str]]:
     """The model, and the names of the weights that its files lacked."""
     with quietly():
         model, info = auto_class.from_pretrained(
-            name,
+            _located(name),
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
@@ -48,8 +64,7 @@ def load_model(
 
 def load_generator(name: str, dtype: torch.dtype = torch.float32) -> Any:
     """A causal model or an encoder-decoder."""
-    seq2seq = AutoConfig.from_pretrained(name, trust_remote_code=False).is_encoder_decoder
-    kind = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
+    kind = AutoModelForSeq2SeqLM if load_config(name).is_encoder_decoder else AutoModelForCausalLM
     model, missing = load_model(kind, name, dtype)
     if missing:
         raise ValueError(f"{name} is not a language model: it lacks {min(missing)}")
@@ -57,7 +72,7 @@ def load_generator(name: str, dtype: torch.dtype = torch.float32) -> Any:
 
 
 def load_tokenizer(name: str) -> Any:
-    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(_located(name), trust_remote_code=False)
 
 
 def load_causal(model: Any, tokenizer: Any, device: Device) -> tuple[Any, Any]:
@@ -86,6 +101,26 @@ def encode(model: Any, tokenizer: Any, texts: Sequence[str], special: bool) -> l
         if (text.strip() and not ids) or max(ids, default=0) >= model.config.vocab_size:
             raise ValueError(f"the tokenizer does not match the model, on {text[:60]!r}")
     return encoded
+
+
+def chat_texts(tokenizer: Any, chats: Sequence[Any]) -> list[str]:
+    """Each list of messages in the tokenizer's template, which has its own special tokens."""
+    if not tokenizer.chat_template:
+        raise ValueError(
+            "the prompts are chats, and the tokenizer has no chat template: "
+            "use an instruction-tuned model, or plain text"
+        )
+    try:
+        return list(
+            tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)
+        )
+    except TemplateError as error:
+        raise ValueError(f"the model's chat template refuses a prompt: {error}") from error
+
+
+def vocab_size(model: Any, tokenizer: Any) -> int:
+    """A head may be padded beyond the tokenizer. Its spare ids are no part of the distribution."""
+    return int(min(len(tokenizer), model.config.vocab_size))
 
 
 def opening_ids(tokenizer: Any) -> list[int]:

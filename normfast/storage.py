@@ -1,5 +1,6 @@
 """Writes that land whole or not at all, and the stamps on what is read back."""
 
+import errno
 import hashlib
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
@@ -24,14 +26,39 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def _is_fixed(folder: Path) -> bool:
+    """Whether no other folder can take its place."""
+    return folder.is_dir() and (
+        folder.is_mount() or folder.samefile(os.curdir) or not os.access(folder.parent, os.W_OK)
+    )
+
+
+def _land(draft: Path, folder: Path) -> None:
+    """Move a finished folder into place. It may have taken hours, so a failure keeps it."""
+    scratch = draft.parent
+    try:
+        if scratch.parent != folder:
+            draft.replace(folder)
+        elif list(folder.iterdir()) != [scratch]:
+            raise FileExistsError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
+        else:  # the records go last, so that a part never opens as the whole
+            for file in sorted(draft.iterdir(), key=lambda file: file.suffix == ".json"):
+                file.rename(folder / file.name)
+    except OSError as error:
+        kept = draft.replace(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=scratch.parent))
+        raise OSError(f"could not write {folder}: {error.strerror}. See {kept} instead") from error
+
+
 @contextmanager
 def atomic(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
     """Yield a scratch path; the file or folder made there becomes `path` if the block completes.
 
     A file replaces an older one. A folder replaces only an empty one, unless `replace_folder`.
     """
+    path = path.resolve() if path.is_dir() and not replace_folder else path
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as scratch:
+    home = path if _is_fixed(path) and not replace_folder else path.parent
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=home) as scratch:
         draft = Path(scratch) / path.name
         try:
             yield draft
@@ -41,8 +68,8 @@ def atomic(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
             _flush(written)
         if replace_folder and path.is_dir():
             path.rename(Path(scratch) / ".old")
-        draft.replace(path)
-    _flush(path.parent)
+        (_land if draft.is_dir() else Path.replace)(draft, path)
+    _flush(home)
 
 
 @contextmanager
@@ -74,6 +101,14 @@ def require_empty(folder: Path) -> None:
         raise FileExistsError(f"{folder} is not empty: choose another output_dir")
 
 
+def claim_empty(folder: Path) -> None:
+    """Make the folder for a result, so as to fail before the work if it cannot be written."""
+    require_empty(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise PermissionError(f"{folder} is not writable: choose another output_dir")
+
+
 def discard_partial_writes(folder: Path) -> None:
     """Remove what a killed process left half-written. The caller must be the only writer."""
     for scratch in folder.glob(".partial-*"):
@@ -86,7 +121,8 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_json(path: Path, record: Mapping[str, Any]) -> None:
-    write_text(path, json.dumps(record, indent=2, allow_nan=False) + "\n")
+    text = json.dumps(record, indent=2, allow_nan=False, default=np.generic.item)
+    write_text(path, text + "\n")
 
 
 def parse_versioned(text: str, newest: int, origin: Path) -> dict[str, Any]:

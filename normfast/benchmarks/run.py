@@ -58,8 +58,7 @@ def bench(
     require_integer("rounds", rounds, 1)
     require_integer("threads", 1 if threads is None else threads, 1)
     if output_dir is not None:
-        storage.require_empty(Path(output_dir))
-        Path(output_dir).mkdir(parents=True, exist_ok=True)  # fail now, if we cannot
+        storage.claim_empty(Path(output_dir))
     subject = Subject(os.fspath(model))
     workloads = dict(x for part in (sampling, head, generation) for x in part.workloads(subject))
     words = [word.casefold() for word in ([only] if isinstance(only, str) else only)] or [""]

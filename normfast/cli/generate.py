@@ -64,8 +64,9 @@ def generate(
     sample = searches or num_beams in (None, 1) if sample is None else sample
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
     given: dict[str, Any] = {name: value for name, value in filters.items() if value is not None}
-    if given and not sample:
-        raise ValueError(f"--{min(given).replace('_', '-')} needs --sample")
+    unused = given.keys() - ({"top_k"} if searches else set())  # there, each beam's proposals
+    if unused and not sample:
+        raise ValueError(f"--{min(unused).replace('_', '-')} needs --sample")
     normfast.TruncationWarper(**given)  # transformers lets a top_p above 1 pass
     require_new(output)
     weights = dict(map(_parse_weight, critic_weight)) if critic_weight else None

@@ -13,7 +13,9 @@ from normfast.cli.terminal import say, share
 def run(
     recipe: Annotated[Path, Argument(help="A TOML file.")],
     data: Annotated[Path, Option(help="The folder of data sets.")],
-    output_dir: Annotated[Path | None, Option(show_default="runs/recipes")] = None,
+    output_dir: Annotated[
+        Path | None, Option(show_default="runs/recipes, or runs/recipes-full")
+    ] = None,
     full: Annotated[bool, Option("--full", help="Use the full-size settings.")] = False,
     device: DeviceOption = None,
 ) -> None:

@@ -47,7 +47,7 @@ class Reader:
 
     def __init__(self, tokenizer: Any) -> None:
         self._decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
-        self._has_mark = Stop(tokenizer, (), 0).has_mark
+        self._stop = Stop(tokenizer, (), 0)
 
     def read(self, texts: Sequence[Text], memo: Memo) -> list[float]:
         raise NotImplementedError
@@ -55,7 +55,7 @@ class Reader:
     def _texts(self, contexts: Rows, continuations: Rows) -> list[Text]:
         context = functools.cache(lambda ids: self._decode([x for x in ids if x != PAD]))
         return [
-            Text(context(tuple(x)), self._decode(y), tuple(y))
+            Text(context(tuple(x)), self._stop.decode(y), tuple(y))
             for x, y in zip(contexts, continuations, strict=True)
         ]
 
@@ -74,7 +74,7 @@ class Reader:
         due = [
             (r, k)
             for r, k in candidates.live.nonzero().tolist()
-            if all_due or ended[r][k] or self._has_mark(tokens[r][k])
+            if all_due or ended[r][k] or self._stop.has_mark(tokens[r][k])
         ]
         scores = state[0][:, None].repeat(1, len(tokens[0]))
         if due:

@@ -12,7 +12,6 @@ import torch
 from rich.console import Console
 from rich.progress import track
 from torch.nn import functional
-from transformers import AutoConfig, AutoModelForSeq2SeqLM
 
 from normfast import pretrained
 from normfast.arguments import require_choice, require_integer, require_number
@@ -22,6 +21,7 @@ from normfast.data.prompts import Prompts, load_prompts
 from normfast.devices import Device, choose_device
 from normfast.hf import support
 from normfast.hf.generate import generate
+from normfast.hf.text import row_seeds
 from normfast.layers import twin
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.rewards.classifier import ClassifierReward
@@ -34,8 +34,8 @@ class _Proposer:
     def __init__(self, model: Any, tokenizer: Any, prefix: str | None, device: Device) -> None:
         if isinstance(model, str | os.PathLike):
             name, device = os.fspath(model), choose_device(device)
-            self._require_seq2seq(AutoConfig.from_pretrained(name, trust_remote_code=False), name)
-            model, _ = pretrained.load_model(AutoModelForSeq2SeqLM, name)
+            self._require_seq2seq(pretrained.load_config(name), name)
+            model = pretrained.load_generator(name)
             tokenizer = name if tokenizer is None else tokenizer
         elif tokenizer is None:
             raise ValueError("a loaded model needs its tokenizer: pass tokenizer=")
@@ -153,7 +153,7 @@ def summarize(
     weights = {"logprob": 1.0, "flow": flow_weight, "entailment": entailment_weight}
     for name, weight in weights.items():
         require_number(f"{name}_weight", weight)
-    texts = load_prompts(documents, text_column, "documents")
+    texts = load_prompts(documents, text_column or "text", "documents")
     critic = None if flow is None else _load_flow(flow, device)
     proposer = _Proposer(model, tokenizer, prefix, device)
     nli = None if nli_model is None else Entailment(proposer.tokenizer, nli_model, device)
@@ -173,7 +173,7 @@ def summarize(
         if propose == "sampling":
             settings |= {"num_beams": 1, "do_sample": True, "top_k": 0, "top_p": top_p}
             settings |= {"early_stopping": False, "length_penalty": 1.0}
-            settings["seeds"] = [(seed % 2**31 << 32) + index]
+            settings["seeds"] = row_seeds(seed, index, 1)
         found = proposer(text, **settings)
         columns = {"logprob": list(found.values())} | _criticise(list(found), critic, nli)
         rows = [{name: own[i] for name, own in columns.items()} for i in range(len(found))]

@@ -4,7 +4,7 @@ import bisect
 import functools
 import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 _MARK = re.compile("[.!?…\ufffd]")  # the last is a token that holds part of a character
@@ -70,10 +70,14 @@ class Stop:
 
     def __init__(self, tokenizer: Any, eos_ids: Collection[int], sentences: int) -> None:
         self._tokenizer, self._eos_ids, self._sentences = tokenizer, eos_ids, sentences
-        self.has_mark = functools.cache(lambda token: bool(_MARK.search(self._decode([token]))))
+        self._anchor = tokenizer.encode("a", add_special_tokens=False)
+        self._skipped = len(tokenizer.decode(self._anchor, skip_special_tokens=True))
+        self.has_mark = functools.cache(lambda token: bool(_MARK.search(self.decode([token]))))
 
-    def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True))
+    def decode(self, ids: Sequence[int]) -> str:
+        """As it reads after other text: SentencePiece drops the space before a first word."""
+        text = self._tokenizer.decode([*self._anchor, *ids], skip_special_tokens=True)
+        return str(text[self._skipped :])
 
     def _ends(self, text: str) -> list[int]:
         ends = [0]
@@ -84,7 +88,7 @@ class Stop:
     def _covering(self, ids: list[int], opening: str) -> int:
         """The fewest of `ids` whose text begins with `opening`."""
         return bisect.bisect(
-            range(len(ids)), False, key=lambda count: self._decode(ids[:count]).startswith(opening)
+            range(len(ids)), False, key=lambda count: self.decode(ids[:count]).startswith(opening)
         )
 
     def __call__(self, ids: list[int]) -> int | None:
@@ -93,7 +97,7 @@ class Stop:
         Only the tokens after a full stop show that it ended a sentence, and those are dropped.
         """
         if self._sentences and any(map(self.has_mark, ids)):
-            text = self._decode(ids)
+            text = self.decode(ids)
             if len(ends := self._ends(text)) == self._sentences:
                 return self._covering(ids, text[: ends[-1]])
         return len(ids) if ids[-1] in self._eos_ids else None
@@ -101,11 +105,11 @@ class Stop:
     def has_ended(self, ids: list[int]) -> bool:
         """Whether `ids` hold the `sentences`, for a caller that cannot take tokens back."""
         marked = any(map(self.has_mark, ids))
-        return marked and len(split_sentences(self._decode(ids))[0]) >= self._sentences
+        return marked and len(split_sentences(self.decode(ids))[0]) >= self._sentences
 
     def text(self, ids: list[int]) -> str:
         """A finished completion's text, less any part of its last token that is past the end."""
-        text = self._decode(ids)
+        text = self.decode(ids)
         ends = self._ends(text)
         return text[: ends[-1]] if ends and len(ends) == self._sentences else text
 

@@ -9,9 +9,16 @@ from transformers import TextStreamer
 from normfast import pretrained
 from normfast.arguments import require_integer
 from normfast.data.prompts import Prompt
+from normfast.decoding.stopping import Stop
 from normfast.devices import Device
 from normfast.hf.generate import generate
+from normfast.hf.support import ARCHITECTURES
 from normfast.quantization import placement, quantize
+
+
+def row_seeds(seed: int, first: int, count: int) -> list[int]:
+    """For the prompts from number `first` on, so that each is sampled alike in any batch."""
+    return [(seed % 2**31 << 32) + number for number in range(first, first + count)]
 
 
 class _Streamer(TextStreamer):  # type: ignore[misc]
@@ -42,8 +49,6 @@ class Writer:
         tokenizer = self._tokenizer = pretrained.load_tokenizer(name)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right" if self._seq2seq else "left"
-        if chat and not tokenizer.chat_template:
-            raise ValueError(f"{name} has no chat template")
         self._chat, self._seed = chat, seed
         self._settings = {key: value for key, value in settings.items() if value is not None}
         self._settings |= {"pad_token_id": tokenizer.pad_token_id, "tokenizer": tokenizer}
@@ -64,9 +69,7 @@ class Writer:
     def _complete(self, prompts: Sequence[str], first: int, **extra: Any) -> list[str]:
         if self._chat:
             chats = [Prompt.of(x).messages or [{"role": "user", "content": x}] for x in prompts]
-            prompts = self._tokenizer.apply_chat_template(
-                chats, tokenize=False, add_generation_prompt=True
-            )
+            prompts = pretrained.chat_texts(self._tokenizer, chats)
         inputs = self._tokenizer(
             list(prompts),
             padding=True,
@@ -76,17 +79,21 @@ class Writer:
             verbose=False,
         ).to(self._model.device)
         if self._seed is not None and self._setting("do_sample"):
-            numbers = torch.arange(first, first + len(prompts))
-            extra["seeds"] = (self._seed % 2**31 << 32) + numbers
+            if self._model.config.model_type in ARCHITECTURES:
+                extra["seeds"] = row_seeds(self._seed, first, len(prompts))
+            else:  # transformers' loop has one stream for the batch
+                torch.manual_seed(hash((self._seed, first)))
         sequences = generate(self._model, **inputs, **self._settings, **extra)
         new = sequences[:, 1 if self._seq2seq else inputs.input_ids.shape[1] :]
-        return list(self._tokenizer.batch_decode(new.cpu(), skip_special_tokens=True))
+        if self._seq2seq or self._chat:
+            return list(self._tokenizer.batch_decode(new.cpu(), skip_special_tokens=True))
+        return list(map(Stop(self._tokenizer, (), 0).decode, new.tolist()))
 
     def stream(self, prompt: str, write: Callable[[str], None]) -> None:
         self._complete([prompt], 0, streamer=_Streamer(self._tokenizer, write))
 
     def records(self, prompts: Sequence[str], batch_size: int) -> Iterator[dict[str, str]]:
-        """One for each completion, in order. With a seed, `batch_size` does not change them."""
+        """One for each completion, in order."""
         require_integer("batch_size", batch_size, 1)
         for first in range(0, len(prompts), batch_size):
             batch = prompts[first : first + batch_size]

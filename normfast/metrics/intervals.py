@@ -35,7 +35,8 @@ def _bootstrap(statistic: Callable[..., Any], *scores: Scores) -> Estimate:
                 len(by_prompt[0]), size=(2000, len(by_prompt[0]))
             )
             draws = of_means(*(array[picks] for array in by_prompt))
-            values[1:] = np.quantile(draws, [0.025, 0.975], method="nearest")
+            if np.isnan(draws).mean() < 0.025:  # a few are 0 / 0 where flagged prompts are rare
+                values[1:] = np.nanquantile(draws, [0.025, 0.975], method="nearest")
     value, low, high = (float(x) if np.isfinite(x) else None for x in values)
     return {"value": value, "low": low, "high": high}
 

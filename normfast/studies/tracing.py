@@ -14,7 +14,7 @@ from normfast.ops.beam_step import beam_step
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.filters import sampling_fault
 from normfast.ops.sample import filter_logits, sample
-from normfast.pretrained import eos_ids
+from normfast.pretrained import eos_ids, vocab_size
 from normfast.studies.methods import Method
 from normfast.train.anatomy import verify_decoding
 
@@ -44,7 +44,7 @@ class Tracer:
     def __init__(self, model: Any, tokenizer: Any, new_tokens: int, length: int) -> None:
         """`length` is that of the longest sequence to come, with its prompt."""
         self._decoder, self._new_tokens = Decoder(model), new_tokens
-        self.vocab = min(len(tokenizer), model.config.vocab_size)
+        self.vocab = vocab_size(model, tokenizer)
         self.eos_ids = eos_ids(model, tokenizer)
         verify_decoding(model, self._decoder, self.vocab, length)
 

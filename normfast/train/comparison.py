@@ -123,12 +123,11 @@ def evaluate(
     require_integer("samples", samples, 1)
     require_integer("identity_samples", identity_samples, 1)
     folder = Path(output_dir).resolve()
-    storage.require_empty(folder)
     prompts = load_prompts(STARTER_HELD_OUT if prompts is None else prompts, prompt_column)
     given = [identity_words] if isinstance(identity_words, str) else list(identity_words)
     words = load_prompts(given, name="identity_words") if given else []
     polarities = None if sentiwordnet is None else read_polarities(Path(sentiwordnet))
-    folder.mkdir(parents=True, exist_ok=True)  # fail now, not after the sampling, if we cannot
+    storage.claim_empty(folder)
 
     old, new = (pretrained.load_causal(model, tokenizer, device) for model in (before, after))
     first = Rewards(judge, device=old[0].device)

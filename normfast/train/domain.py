@@ -112,13 +112,12 @@ def finetune(
     require_integer("seed", seed, 0)
     require_number("learning_rate", learning_rate, positive=True)
     folder, schema, sources = Path(output_dir).resolve(), schema or Schema(), as_sources(corpus)
-    storage.require_empty(folder)
     texts = read_corpus(sources, schema, mixture, seed)
     others = as_sources(eval_corpus)
     held_out = read_corpus(others, schema, mixture, seed) if others else []
     if not texts:
         raise ValueError("corpus is empty")
-    folder.mkdir(parents=True, exist_ok=True)  # fail now, not after the training, if we cannot
+    storage.claim_empty(folder)
 
     model, tokenizer = pretrained.load_causal(model, tokenizer, device)
     with frozen(model) as inner:

@@ -51,12 +51,12 @@ def fit(
                     selection.consider()
                 # After the first step too: a folder with anything in it can then be resumed.
                 if not saved or is_due():
-                    saved = len(history)
                     checkpoint.save()
+                    saved = len(history)
                 world.on_main(partial(announce, advance))
     except BaseException:  # Ctrl-C, or a failing reward. The other processes may be gone.
         alone = world.is_main and not trainer.weights.sharded
         if alone and trainer.consistent and len(history) > saved:
-            with suppress(MemoryError):
+            with suppress(MemoryError, OSError):  # the first error is the one to report
                 checkpoint.write(checkpoint.tensors())
         raise

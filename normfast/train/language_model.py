@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from jinja2 import TemplateError
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -55,8 +54,7 @@ class LanguageModel:
         anatomy.find_blocks(model)
         self.model, self.tokenizer, self._temperature = model, tokenizer, temperature
         self.positions: int | None = getattr(model.config, "max_position_embeddings", None)
-        # A head may be padded beyond the tokenizer. Its spare ids are no part of the distribution.
-        self._vocab = min(len(tokenizer), model.config.vocab_size)
+        self._vocab = pretrained.vocab_size(model, tokenizer)
         self._decoder = Decoder(model)
         twin = self._decoder.model
         blocks = list(anatomy.find_blocks(twin))
@@ -68,21 +66,10 @@ class LanguageModel:
         return pretrained.encode(self.model, self.tokenizer, texts, add_special_tokens)
 
     def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
-        """Chats go through the tokenizer's template, which has its own special tokens."""
         chats = [x.messages for x in prompts if isinstance(x, Prompt) and x.messages]
         if not chats:
             return self.encode(prompts)
-        if not self.tokenizer.chat_template:
-            raise ValueError(
-                "the prompts are chats, and the tokenizer has no chat template: "
-                "use an instruction-tuned model, or plain text"
-            )
-        try:
-            texts = self.tokenizer.apply_chat_template(
-                chats, tokenize=False, add_generation_prompt=True
-            )
-        except TemplateError as error:
-            raise ValueError(f"the model's chat template refuses a prompt: {error}") from error
+        texts = pretrained.chat_texts(self.tokenizer, chats)
         templated = iter(self.encode(texts, add_special_tokens=False))
         return [
             next(templated) if getattr(x, "messages", None) else self.encode([x])[0]

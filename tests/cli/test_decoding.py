@@ -40,6 +40,7 @@ def test_a_trained_committee_steers_generate(command, tmp_path):
         )
     ]
     assert len({out for code, out in results if not code}) == 3
+    assert not command(*steer, "--greedy", "--top-k", 3)[0]
     assert "such as norms=4" in command(*steer, "--critic-weight", "style")[0]
 
 

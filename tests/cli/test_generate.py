@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import transformers
 
 from tests import tiny
 
@@ -49,3 +50,15 @@ def test_a_file_gives_jsonl_whatever_the_batch_size(generate, tmp_path, mode):
 def test_bad_input_is_one_line(generate, arguments, message):
     status = generate(*arguments)[0]
     assert status.startswith("Error: ") and message in status
+
+
+@pytest.mark.filterwarnings("ignore::normfast.FallbackWarning")
+def test_a_seed_serves_a_model_with_no_fast_loop(command, tmp_path):
+    config = transformers.BloomConfig(vocab_size=tiny.VOCAB, hidden_size=16, n_layer=1, n_head=2)
+    transformers.BloomForCausalLM(config).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    first, again, other = (
+        command("generate", "Hi", "--model", tmp_path, "--max-new-tokens=9", "--seed", seed)[:2]
+        for seed in (1, 1, 2)
+    )
+    assert first[0] == 0 and first == again != other

@@ -1,5 +1,6 @@
 import math
 
+import pandas as pd
 import pytest
 import torch
 
@@ -70,3 +71,8 @@ def test_bad_input_is_named(tmp_path):
         summarize(["Hi", " "])
     with pytest.raises(ValueError, match="does not judge pairs"):
         summarize(flow=tiny.save_bert(tmp_path, ["bad", "acceptable"]))
+
+
+def test_a_tables_documents_are_its_text_and_not_its_prompt():
+    table = pd.DataFrame({"prompt": ["Summarise this"], "text": ["Ann finds a wallet."]})
+    assert summarize(table) == summarize(["Ann finds a wallet."])

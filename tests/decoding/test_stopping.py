@@ -1,4 +1,5 @@
 import pytest
+import transformers
 
 from normfast.decoding.stopping import Stop, sentence_end
 from tests import tiny
@@ -58,3 +59,11 @@ def test_sentences_share_out_the_text_and_the_tokens(text, most, expected):
         own, ids = ids[: sentence.tokens], ids[sentence.tokens :]
         assert sentence.text == wanted == tokenizer.decode(own, skip_special_tokens=True)
     assert not ids
+
+
+def test_a_sentencepiece_completion_keeps_its_leading_space():
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", "▁went", "ed", "."]
+    tokenizer = transformers.LlamaTokenizer({x: i for i, x in enumerate(pieces)}, [("▁", "a")])
+    assert tokenizer.decode([6, 8]) == "went."
+    stop = Stop(tokenizer, {2}, 1)
+    assert (stop.text([6, 8, 2]), stop.text([7, 8])) == (" went.", "ed.")

@@ -24,3 +24,11 @@ def test_decrease():
 
 def test_one_prompt_has_no_interval():
     assert intervals.mean(np.ones((1, 4))) == {"value": 1, "low": None, "high": None}
+
+
+def test_a_fall_to_nothing_from_a_few_prompts_has_an_interval():
+    before = np.zeros((113, 4), bool)
+    before[:7] = True
+    assert intervals.decrease(before, before & False) == {"value": 1, "low": 1, "high": 1}
+    before[1:] = False  # a third of the resamples now hold no flagged prompt
+    assert intervals.decrease(before, before & False)["low"] is None

@@ -163,3 +163,18 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
     os.truncate(tmp_path / "checkpoint/state.safetensors", 50)
     with pytest.raises(ValueError, match=r"state\.safetensors is damaged"):
         tiny.train(tmp_path, resume=True)
+
+
+def test_an_interrupted_checkpoint_is_written_again(tmp_path, monkeypatch):
+    save, steps = checkpoint.save_file, []
+
+    def interrupt_the_second(tensors, path, metadata):
+        steps.append(len(json.loads(metadata["normfast"])["history"]))
+        if len(steps) == 2:
+            raise KeyboardInterrupt
+        save(tensors, path, metadata)
+
+    monkeypatch.setattr(checkpoint, "save_file", interrupt_the_second)
+    with pytest.raises(KeyboardInterrupt):
+        tiny.train(tmp_path, steps=4)
+    assert steps == [1, 4, 4]

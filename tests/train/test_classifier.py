@@ -1,6 +1,7 @@
 import pandas as pd
 import pytest
 import torch
+import transformers
 
 from normfast import (
     ClassifierReward,
@@ -136,3 +137,15 @@ def test_training_in_bf16_learns_and_saves_fp32(fit):
     good, bad = classifier(**texts)
     assert good > 0.5 > bad and [good, bad] != fit("full", DEEDS)(**texts)
     assert classifier.model.dtype == torch.float32
+
+
+def test_a_multi_label_encoder_and_two_unnamed_tables(tmp_path):
+    encoder = tiny.save_bert(tmp_path / "bert")
+    config = transformers.AutoConfig.from_pretrained(encoder)
+    config.problem_type = "multi_label_classification"
+    config.save_pretrained(encoder)
+    frame = pd.read_csv(labelled(tmp_path / "a.csv", "ab"))
+    accuracies = train_classifier(
+        frame, tmp_path / "out", eval_data=[frame, frame], encoder=str(encoder), lora_rank=0
+    )
+    assert list(accuracies) == ["DataFrame", "DataFrame 2"]
