@@ -40,7 +40,8 @@ def describe(source: Source) -> str:
 def read_text(path: Path) -> str:
     """With every line ending in a bare newline."""
     decoded = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
-    if decoded.contains_replacement_characters or "\0" in (text := decoded.unicode_markup or ""):
+    text = decoded.unicode_markup
+    if text and (decoded.contains_replacement_characters or "\0" in text):
         raise ValueError(f"{path} is not text in a known encoding: save it as UTF-8")
     return io.StringIO(text, newline=None).read()
 

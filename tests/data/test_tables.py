@@ -44,3 +44,10 @@ def test_a_blank_context_is_none():
     frame = pd.DataFrame({"text": "Al ran.", "label": 1, "before": [" ", "", None, " Hi "]})
     examples = read_examples(frame, Schema(context_column="before"))
     assert [x.context for x in examples] == ["", "", "", "Hi"]
+
+
+@pytest.mark.parametrize(("content", "message"), [(b"", "no rows"), (b"\x81a\x00", "not text")])
+def test_a_file_without_text_is_named_for_what_it_is(tmp_path, content, message):
+    (tmp_path / "t.txt").write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        read_texts(tmp_path / "t.txt", Schema())
