@@ -15,50 +15,81 @@ constexpr int kRows = 6, kVectors = kLanes == 16 ? 4 : 2;  // a tile: what regis
 constexpr int kCols = kVectors * kLanes;
 constexpr int kDepth = 32, kBlockRows = 96, kStrip = 1536;  // a block's sums stay in L2
 constexpr int kLine = 16;                                   // floats in a cache line
+constexpr int kFew = 2, kStreams = 4;  // rows of x, and of the weight, for `stream`
+constexpr int kRun = 8;                // inputs between prefetches, with no branch among them
 
-struct Tile {
-  const float* w;  // [depth, kCols]
-  int64_t stride;
-  int depth;
-  float* copy;  // where to leave a dense copy of w, or null
-};
-
-// The next slab, as the offsets of its cache lines. `pace` of them are fetched for each input.
+// Cache lines of the next slab, as offsets. `pace` of them are fetched before each run.
 struct Ahead {
   const float* slab;
   const int64_t* lines;
   int pace;
 };
 
-// sums[Rows, kCols] += x[Rows, depth] @ w, where x's rows are kDepth apart.
-template <int Rows>
-void multiply(const float* x, Tile tile, Ahead ahead, float* sums) {
+// sums[Rows, kCols] += x[Rows, kDepth] @ w[kDepth, kCols]. If Copies, w is left dense in `copy`.
+template <int Rows, bool Copies>
+void multiply(const float* x, const float* w, int64_t stride, float* copy, Ahead& ahead,
+              float* sums) {
+  const auto [slab, lines, pace] = ahead;
   Floats acc[Rows * kVectors];
 #pragma GCC unroll 24
   for (int i = 0; i < Rows * kVectors; ++i) acc[i] = load(sums + i * kLanes);
-  int k = 0;
-  do {
-    for (int i = 0; i < ahead.pace; ++i) __builtin_prefetch(ahead.slab + *ahead.lines++, 0, 2);
-    Floats w[kVectors];
-#pragma GCC unroll 4
-    for (int v = 0; v < kVectors; ++v) w[v] = load(tile.w + k * tile.stride + v * kLanes);
-    if (tile.copy) {
-#pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) store(tile.copy + k * kCols + v * kLanes, w[v]);
+  const int64_t* line = lines;
+#pragma GCC unroll 1
+  for (const float* end = x + kDepth; x < end; x += kRun, copy += kRun * kCols) {
+    for (const int64_t* last = line + pace; line < last; ++line) {
+      __builtin_prefetch(slab + *line, 0, 2);
     }
+#pragma GCC unroll 8
+    for (int k = 0; k < kRun; ++k, w += stride) {
+      Floats weights[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        weights[v] = load_once(w + v * kLanes);
+        if (Copies) store(copy + k * kCols + v * kLanes, weights[v]);
+      }
 #pragma GCC unroll 6
-    for (int r = 0; r < Rows; ++r) {
-      const float factor = x[r * kDepth + k];
+      for (int r = 0; r < Rows; ++r) {
+        const float factor = x[r * kDepth + k];
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) acc[r * kVectors + v] += w[v] * factor;
+        for (int v = 0; v < kVectors; ++v) acc[r * kVectors + v] += weights[v] * factor;
+      }
     }
-  } while (++k < tile.depth);
+  }
 #pragma GCC unroll 24
   for (int i = 0; i < Rows * kVectors; ++i) store(sums + i * kLanes, acc[i]);
+  ahead.lines = line;
 }
 
-constexpr decltype(&multiply<1>) kMultiply[kRows] = {multiply<1>, multiply<2>, multiply<3>,
-                                                     multiply<4>, multiply<5>, multiply<6>};
+template <bool Copies>
+constexpr decltype(&multiply<1, Copies>) kMultiply[kRows] = {
+    multiply<1, Copies>, multiply<2, Copies>, multiply<3, Copies>,
+    multiply<4, Copies>, multiply<5, Copies>, multiply<6, Copies>};
+
+// The same for a slab of whole tiles and too few rows to keep the registers busy. It runs along a
+// few of the weight's rows at a time: a whole slab's collide in L1, and if they are unaligned, as a
+// mapped file's are, each cache line would be fetched twice.
+void stream(const float* x, int rows, const float* w, int64_t stride, int cols, float* sums) {
+  for (int k0 = 0; k0 < kDepth; k0 += kStreams, w += kStreams * stride) {
+    for (int j = 0; j < cols; j += kCols) {
+#pragma GCC unroll 32
+      for (int i = 0; i < kStreams * kCols; i += std::min(kLine, kCols)) {
+        __builtin_prefetch(w + (kStreams + i / kCols) * stride + j + i % kCols, 0, 2);
+      }
+      for (int r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
+        for (int v = 0; v < kCols; v += kLanes) {
+          float* sum = sums + j * rows + r * kCols + v;
+          Floats acc = load(sum);
+#pragma GCC unroll 8
+          for (int k = 0; k < kStreams; ++k) {
+            acc += load(w + k * stride + j + v) * x[r * kDepth + k0 + k];
+          }
+          store(sum, acc);
+        }
+      }
+    }
+  }
+}
 
 // One block of the output at a time.
 class Block {
@@ -76,7 +107,11 @@ class Block {
       for (int r = 0; r < rows; ++r) gather(args.x, row + r, k, depth, x + r * kDepth);
       const float* slab = args.weight.floats(col, k);
       const float* next = k + 2 * kDepth <= inputs ? slab + kDepth * stride : slab;
-      accumulate(x, rows, {slab, stride, depth, nullptr}, cols, next);
+      if (rows <= kFew && depth == kDepth && cols % kCols == 0) {
+        stream(x, rows, slab, stride, cols, sums_.data());
+      } else {
+        accumulate(x, rows, slab, stride, depth, cols, next);
+      }
     }
     for (int r = 0; r < rows; ++r) {
       for (int j = 0; j < cols; j += kCols) {
@@ -100,7 +135,7 @@ class Block {
       for (int i = 0; i < kDepth; i += kLanes) store(to + i, load(from + i));
       for (int i = 0; i < kDepth; i += kLine) __builtin_prefetch(from + kDepth + i, 0, 2);
     } else {
-      for (int i = 0; i < depth; ++i) to[i] = from[i * x.col_stride];
+      for (int i = 0; i < kDepth; ++i) to[i] = i < depth ? from[i * x.col_stride] : 0;
     }
   }
 
@@ -111,29 +146,31 @@ class Block {
     }
   }
 
-  void accumulate(const float* x, int rows, Tile slab, int cols, const float* next) {
+  void accumulate(const float* x, int rows, const float* slab, int64_t stride, int depth, int cols,
+                  const float* next) {
     const int groups = int(ceil_div(rows, kRows)), calls = groups * int(ceil_div(cols, kCols));
-    const int per_input = count_ / kDepth;
+    const int low = rows / groups, taller = rows % groups, per_run = count_ / (kDepth / kRun);
+    const int slow = per_run / calls, extra = per_run % calls;
     alignas(64) float panel[kDepth * kCols];
-    int fetched = 0, owed = 0;  // spreads the lines evenly over the calls, as Bresenham would
+    Ahead ahead{next, lines_.data(), 0};
+    float* sums = sums_.data();
+    int owed = 0;  // spreads the lines evenly over the calls, as Bresenham would
     for (int j = 0; j < cols; j += kCols) {
       // The weight's rows often collide in L1, so the first group leaves a copy for the others.
-      const Tile dense{panel, kCols, slab.depth, nullptr};
-      Tile tile{slab.w + j, slab.stride, slab.depth, groups > 1 ? panel : nullptr};
-      if (cols - j < kCols) {
+      bool dense = cols - j < kCols || depth < kDepth;
+      if (dense) {
         std::fill_n(panel, kDepth * kCols, 0.f);
-        for (int k = 0; k < tile.depth; ++k) {
-          std::copy_n(tile.w + k * tile.stride, cols - j, panel + k * kCols);
+        for (int k = 0; k < depth; ++k) {
+          std::copy_n(slab + j + k * stride, std::min(kCols, cols - j), panel + k * kCols);
         }
-        tile = dense;
       }
-      for (int g = 0, r = 0; g < groups; ++g, tile = dense) {
-        int pace = 0;
-        for (owed += per_input; owed >= calls; owed -= calls) ++pace;
-        const int height = rows / groups + (g < rows % groups);
-        kMultiply[height - 1](x + r * kDepth, tile, {next, &lines_[fetched], pace},
-                              &sums_[j * rows + r * kCols]);
-        r += height, fetched += pace * kDepth;
+      for (int g = 0, r = 0; g < groups; ++g, dense = true) {
+        const bool due = (owed += extra) >= calls;
+        ahead.pace = slow + due, owed -= due * calls;
+        const int height = low + (g < taller);
+        (dense || groups == 1 ? kMultiply<false> : kMultiply<true>)[height - 1](
+            x + r* kDepth, dense ? panel : slab + j, dense ? kCols : stride, panel, ahead, sums);
+        r += height, sums += height * kCols;
       }
     }
   }

@@ -32,8 +32,9 @@ def test_matches_fp64(backend, rows, depth, cols, bias, transposed):
 
 
 @pytest.mark.parametrize("by_input", [False, True])
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads, by_input):
-    x, weight = torch.randn(80, 2101), torch.randn(200, 2101)
+@pytest.mark.parametrize("cols", [200, 256])
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads, by_input, cols):
+    x, weight = torch.randn(80, 2101), torch.randn(cols, 2101)
     weight = weight.T.contiguous().T if by_input else weight
     set_threads(2)
     together = linear(x, weight, None)
