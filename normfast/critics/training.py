@@ -32,6 +32,7 @@ from normfast.train.rollouts import Replay
 
 CRITICS = (*LEARNED, "entailment")
 _ROWS, _HELD_OUT = 64, 500
+_TEMPERATURE = 0.5  # of distractors: pure samples seldom have the faults of searched text
 
 
 class _Example(NamedTuple):
@@ -78,8 +79,8 @@ class _Workshop:
                 torch.tensor([[self._rng.getrandbits(63)] for _ in batch]),
                 max_new_tokens=len(batch[-1].human),
                 stop=lambda _: None,
-                temperature=1.0,
-                vocab=min(len(self._lm.tokenizer), model.config.vocab_size),
+                temperature=_TEMPERATURE,
+                vocab=pretrained.vocab_size(model, self._lm.tokenizer),
             )
             pairs += [ranking.Pair(*x[:2], ids) for x, ids in zip(batch, samples.ids, strict=True)]
         return pairs
@@ -176,13 +177,12 @@ def train_critics(
         require_integer(name, value, 1)
     require_integer("seed", seed, 0)
     folder, rng = Path(output_dir).resolve(), random.Random(seed)
-    storage.require_empty(folder)
     texts, held_texts = split_corpus(corpus, eval_corpus, text_column, 2, rng)
+    storage.claim_empty(folder)
     model, tokenizer = pretrained.load_causal(model, tokenizer, device)
     seated: dict[str, Any] = dict.fromkeys(names)
     if "entailment" in names:
         seated["entailment"] = Entailment(tokenizer, nli_model, model.device)
-    folder.mkdir(parents=True, exist_ok=True)  # fail now, not after the training, if we cannot
 
     with frozen(model) as inner, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
