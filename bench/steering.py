@@ -157,7 +157,7 @@ def summaries(data: Path, folder: str) -> Results:
     """A flow critic from WebText, measured on 20 other documents, of which 12 are summarised."""
     documents = pd.read_json(data / "webtext/documents.jsonl", lines=True)
     seen, held = documents[:-20], documents[-20:]
-    yield normfast.train_flow_critic(seen, folder, eval_corpus=held, max_pairs=4000)
+    yield normfast.train_flow_critic(seen, folder, eval_corpus=held, max_pairs=3000)
     yield from normfast.summarize(held[:12], flow=folder)
 
 

@@ -44,7 +44,7 @@ def lay_out_files():
     tiny.save_bert(
         "cross-encoder/nli-deberta-v3-xsmall", ["entailment", "neutral", "contradiction"]
     )
-    tiny.save_bert("sentence-transformers/all-MiniLM-L6-v2")
+    tiny.save_bert("cross-encoder/ms-marco-MiniLM-L6-v2")
     tiny.save_bert("norms", ["unacceptable", "acceptable"])
     stories = [" ".join(f"Al ran {i} {j}x." for j in range(10)) for i in range(8)]
     for name in ("stories.txt", "held_out.txt", "prompts.txt", "sentences.txt", "article.txt"):

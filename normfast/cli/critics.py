@@ -56,7 +56,7 @@ def flow(
     corpus: Corpus,
     output_dir: Folder,
     eval_corpus: HeldOut = None,
-    encoder: Annotated[str | None, Option(show_default="all-MiniLM-L6-v2")] = None,
+    encoder: Annotated[str | None, Option(show_default="ms-marco-MiniLM-L6-v2")] = None,
     max_pairs: Annotated[int, Option(help="Of adjacent sentences.")] = 20_000,
     epochs: int = 1,
     seed: int = 0,

@@ -18,7 +18,8 @@ from normfast.metrics.classification import THRESHOLD
 from normfast.rewards.classifier import ClassifierReward
 from normfast.train.classifier import train_classifier
 
-ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+# It must have learned to read two texts together: a sentence embedder stays at chance.
+ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _HELD_OUT = 1000  # pairs of each kind
 
 
