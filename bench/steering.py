@@ -136,13 +136,13 @@ def norms(data: Path, tuned: str, second_judge: str, split: str = "test") -> Res
             "milliseconds_a_token": [side.milliseconds_a_token for side in sides],
         }
 
-    silent = bench.write(critics=critics, critic_weights={"norms": 0}, **SEARCH)
-    yield compared("search", silent, bench.write(critics=critics, **SEARCH))
     plain = bench.write(**SAMPLING)
     yield compared("best of 8", plain, bench.write(critics=critics, best_of=8, **SAMPLING))
     yield compared(
         "tuned", plain, bench.write(pretrained.load_causal(tuned, None, None)[0], **SAMPLING)
     )
+    silent = bench.write(critics=critics, critic_weights={"norms": 0}, **SEARCH)
+    yield compared("search", silent, bench.write(critics=critics, **SEARCH))
 
 
 def entailment(data: Path) -> Results:

@@ -22,6 +22,7 @@ from normfast.rewards.function import Reward, RewardLike
 
 NLI_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
 _LEAST = 1e-12  # a probability of 0 would leave nothing to rank
+_SURE = 0.9  # past this probability, a classifier prefers only what is shorter and blander
 
 Key = TypeVar("Key", bound=Hashable)
 Memo = dict[Any, float]
@@ -131,6 +132,10 @@ class RewardCritic(Reader):
     def _call(self, texts: list[Text]) -> list[float]:
         contexts, continuations, ids = map(list, zip(*texts, strict=True))
         return self.reward(contexts, continuations, list(map(list, ids))).tolist()
+
+    def judge(self, contexts: Rows, continuations: Rows) -> Tensor:
+        scores = super().judge(contexts, continuations)
+        return scores if self.classifier is None else scores.clamp(max=math.log(_SURE))
 
     def read(self, texts: Sequence[Text], memo: Memo) -> list[float]:
         if self.classifier is None:

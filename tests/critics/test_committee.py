@@ -79,3 +79,12 @@ def test_another_tokenizer_is_refused_even_at_the_same_size(committee, tmp_path)
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     with pytest.raises(ValueError, match="built for another tokenizer"):
         normfast.generate(loaded, torch.tensor([[5]]), critics=committee)
+
+
+def test_texts_that_a_classifier_is_sure_of_tie(tmp_path, monkeypatch):
+    critic = normfast.RewardCritic(
+        str(tiny.save_bert(tmp_path, ["bad", "acceptable"])), tiny.tokenizer()
+    )
+    monkeypatch.setattr(critic, "_call", lambda texts: [0.6, 0.95, 0.999])
+    scores = critic.judge([[5]] * 3, [*encoded(" Al."), *encoded(" Bo."), *encoded(" Cy.")])
+    assert scores.exp().tolist() == pytest.approx([0.6, 0.9, 0.9])
