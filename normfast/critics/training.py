@@ -177,12 +177,13 @@ def train_critics(
         require_integer(name, value, 1)
     require_integer("seed", seed, 0)
     folder, rng = Path(output_dir).resolve(), random.Random(seed)
+    storage.require_empty(folder)
     texts, held_texts = split_corpus(corpus, eval_corpus, text_column, 2, rng)
-    storage.claim_empty(folder)
     model, tokenizer = pretrained.load_causal(model, tokenizer, device)
     seated: dict[str, Any] = dict.fromkeys(names)
     if "entailment" in names:
         seated["entailment"] = Entailment(tokenizer, nli_model, model.device)
+    storage.claim_empty(folder)
 
     with frozen(model) as inner, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
