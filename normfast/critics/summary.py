@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from itertools import combinations, pairwise
 from statistics import fmean
 from typing import Any
@@ -20,8 +21,7 @@ from normfast.critics.readers import NLI_MODEL, Entailment, recalled
 from normfast.data.prompts import Prompts, load_prompts
 from normfast.devices import Device, choose_device
 from normfast.hf import support
-from normfast.hf.generate import generate
-from normfast.hf.text import row_seeds
+from normfast.hf.generate import generate, generate_seeded
 from normfast.layers import twin
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.rewards.classifier import ClassifierReward
@@ -57,7 +57,7 @@ class _Proposer:
             raise ValueError(f"{name} is no encoder-decoder: use one such as {SUMMARISER}")
 
     @torch.no_grad()
-    def __call__(self, document: str, **settings: Any) -> dict[str, float]:
+    def __call__(self, document: str, seed: int, index: int, **settings: Any) -> dict[str, float]:
         """Each distinct summary and its mean log-probability, in the order that they came."""
         model, tokenizer, text = self.model, self.tokenizer, self._prefix + document
         if (size := len(tokenizer(text, verbose=False).input_ids)) > self._limit:
@@ -67,8 +67,10 @@ class _Proposer:
             text, truncation=True, max_length=self._limit, return_tensors="pt"
         ).input_ids
         ids = ids.to(model.device)
-        mask = torch.ones_like(ids)
-        sequences = generate(model, ids, attention_mask=mask, **self._settings | settings)
+        run = partial(generate, model)
+        if settings["do_sample"]:
+            run = partial(generate_seeded, model, seed, index)
+        sequences = run(ids, attention_mask=torch.ones_like(ids), **self._settings | settings)
 
         # A search's own scores are after its bans and penalties, and sampling returns none.
         fast, targets = twin(model), sequences[:, 1:]
@@ -173,8 +175,7 @@ def summarize(
         if propose == "sampling":
             settings |= {"num_beams": 1, "do_sample": True, "top_k": 0, "top_p": top_p}
             settings |= {"early_stopping": False, "length_penalty": 1.0}
-            settings["seeds"] = row_seeds(seed, index, 1)
-        found = proposer(text, **settings)
+        found = proposer(text, seed, index, **settings)
         columns = {"logprob": list(found.values())} | _criticise(list(found), critic, nli)
         rows = [{name: own[i] for name, own in columns.items()} for i in range(len(found))]
         scored: list[dict[str, Any]] = [

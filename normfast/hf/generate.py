@@ -7,6 +7,7 @@ processors, then calls normfast's loop as a `custom_generate`. So defaults and e
 import inspect
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -32,6 +33,10 @@ _STEERING = ("critics", "critic_weights", "best_of", "sentences")
 
 class FallbackWarning(UserWarning):
     """A call went to transformers' own loop."""
+
+
+class _PerRowUnsupported(ValueError):
+    """A call with values for each row would have gone there. Nothing has been generated."""
 
 
 def _setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
@@ -171,7 +176,7 @@ class FastGenerate:
         if loop is not None:
             raise ValueError(f"a search with critics needs normfast's loop, but {cause}")
         if per_row.values:
-            raise ValueError(
+            raise _PerRowUnsupported(
                 f"{' and '.join(per_row.values)} for each row needs normfast's loop, but {cause}"
             )
         warnings.warn(
@@ -197,3 +202,16 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """
     patched = vars(model).get("generate")
     return (patched if isinstance(patched, FastGenerate) else FastGenerate(model))(*args, **kwargs)
+
+
+def generate_seeded(model: Any, seed: int, first: int, input_ids: Tensor, **kwargs: Any) -> Any:
+    """Repeatable samples for the prompts from number `first` on, whichever loop serves them.
+
+    normfast's samples a prompt alike in any batch. transformers' has one stream for the batch.
+    """
+    seeds = [(seed % 2**31 << 32) + first + row for row in range(len(input_ids))]
+    with suppress(_PerRowUnsupported):
+        return generate(model, input_ids=input_ids, seeds=seeds, **kwargs)
+    with torch.random.fork_rng(devices=[model.device] if model.device.type == "cuda" else []):
+        torch.manual_seed(hash((seed, first)))
+        return generate(model, input_ids=input_ids, **kwargs)

@@ -1,33 +1,53 @@
 """Text in, text out: what `normfast generate` does."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
-import torch
-from transformers import TextStreamer
+from torch import Tensor
 
 from normfast import pretrained
 from normfast.arguments import require_integer
 from normfast.data.prompts import Prompt
 from normfast.decoding.stopping import Stop
 from normfast.devices import Device
-from normfast.hf.generate import generate
-from normfast.hf.support import ARCHITECTURES
+from normfast.hf.generate import generate, generate_seeded
 from normfast.quantization import placement, quantize
 
+# What later tokens may change: part of a character, or a space that a tokenizer's clean-up would
+# take from before punctuation, "n't", "'ve" or "'re".
+_UNSETTLED = re.compile(r"(?: [ 'nvr]*|\ufffd+)\Z")
+_BYTE = re.compile("<0x[0-9A-F]{2}>")  # SentencePiece reads a run of these as a whole
 
-def row_seeds(seed: int, first: int, count: int) -> list[int]:
-    """For the prompts from number `first` on, so that each is sampled alike in any batch."""
-    return [(seed % 2**31 << 32) + number for number in range(first, first + count)]
 
+class _Streamer:
+    """Writes `decode` of one completion's tokens, each part once no later token can change it."""
 
-class _Streamer(TextStreamer):  # type: ignore[misc]
-    def __init__(self, tokenizer: Any, write: Callable[[str], None]) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self._write = write
+    def __init__(
+        self, tokenizer: Any, decode: Callable[[list[int]], str], write: Callable[[str], None]
+    ) -> None:
+        self._tokenizer, self._decode, self._write = tokenizer, decode, write
+        self._ids: list[int] = []
+        self._past_prompt, self._written = False, 0
 
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        self._write(text)
+    def put(self, tokens: Tensor) -> None:
+        if not self._past_prompt:
+            self._past_prompt = True
+            return
+        self._ids += tokens.flatten().tolist()
+        last = self._ids[-1]
+        piece = self._tokenizer.convert_ids_to_tokens(last)
+        if piece and not _BYTE.fullmatch(piece) and last not in self._tokenizer.all_special_ids:
+            self._advance(_UNSETTLED.sub("", self._decode(self._ids)))
+
+    def end(self) -> None:
+        self._advance(self._decode(self._ids))
+
+    def _advance(self, text: str) -> None:
+        if len(text) > self._written:
+            self._write(text[self._written :])
+            self._written = len(text)
 
 
 class Writer:
@@ -50,6 +70,11 @@ class Writer:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right" if self._seq2seq else "left"
         self._chat, self._seed = chat, seed
+        self._decode: Callable[[list[int]], str] = (
+            partial(tokenizer.decode, skip_special_tokens=True)
+            if self._seq2seq or chat
+            else Stop(tokenizer, (), 0).decode
+        )
         self._settings = {key: value for key, value in settings.items() if value is not None}
         self._settings |= {"pad_token_id": tokenizer.pad_token_id, "tokenizer": tokenizer}
         if "critics" in self._settings:  # loaded once, and not for each batch
@@ -78,19 +103,15 @@ class Writer:
             return_tensors="pt",
             verbose=False,
         ).to(self._model.device)
+        run = partial(generate, self._model)
         if self._seed is not None and self._setting("do_sample"):
-            if self._model.config.model_type in ARCHITECTURES:
-                extra["seeds"] = row_seeds(self._seed, first, len(prompts))
-            else:  # transformers' loop has one stream for the batch
-                torch.manual_seed(hash((self._seed, first)))
-        sequences = generate(self._model, **inputs, **self._settings, **extra)
+            run = partial(generate_seeded, self._model, self._seed, first)
+        sequences = run(**inputs, **self._settings, **extra)
         new = sequences[:, 1 if self._seq2seq else inputs.input_ids.shape[1] :]
-        if self._seq2seq or self._chat:
-            return list(self._tokenizer.batch_decode(new.cpu(), skip_special_tokens=True))
-        return list(map(Stop(self._tokenizer, (), 0).decode, new.tolist()))
+        return list(map(self._decode, new.tolist()))
 
     def stream(self, prompt: str, write: Callable[[str], None]) -> None:
-        self._complete([prompt], 0, streamer=_Streamer(self._tokenizer, write))
+        self._complete([prompt], 0, streamer=_Streamer(self._tokenizer, self._decode, write))
 
     def records(self, prompts: Sequence[str], batch_size: int) -> Iterator[dict[str, str]]:
         """One for each completion, in order."""

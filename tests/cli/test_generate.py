@@ -1,8 +1,10 @@
 import json
 
 import pytest
+import torch
 import transformers
 
+from normfast.hf.text import _Streamer
 from tests import tiny
 
 
@@ -62,3 +64,67 @@ def test_a_seed_serves_a_model_with_no_fast_loop(command, tmp_path):
         for seed in (1, 1, 2)
     )
     assert first[0] == 0 and first == again != other
+
+
+@pytest.mark.parametrize(
+    ("cause", "flags"),
+    [
+        ({"cache_implementation": "static"}, []),
+        ({"prompt_lookup_num_tokens": 2}, []),  # shows only once transformers has prepared the call
+        ({"prefill_chunk_size": 2}, ["--sentences=3", "--jsonl"]),
+    ],
+    ids=str,
+)
+def test_a_seed_serves_every_other_fallback(command, tmp_path, cause, flags):
+    tiny.save_model(tmp_path)
+    transformers.GenerationConfig(eos_token_id=tiny.EOS, **cause).save_pretrained(tmp_path)
+    flags = ("--model", tmp_path, "--max-new-tokens=9", *flags)
+    first, again, other = (command("generate", "Hi Hi", *flags, "--seed", x) for x in (1, 1, 2))
+    assert first[0] == 0 and first[1] == again[1] != other[1]
+    assert "using transformers' loop" in first[2]
+
+
+def sentencepiece(words):
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "▁a", *words]
+    return transformers.LlamaTokenizer({x: i for i, x in enumerate(pieces)}, [("▁", "a")])
+
+
+def test_streamed_sentencepiece_text_keeps_its_first_space(command, tmp_path):
+    tiny.model("llama").save_pretrained(tmp_path)
+    sentencepiece(f"▁w{i}" for i in range(tiny.VOCAB - 6)).save_pretrained(tmp_path)
+    flags = ("generate", "a", "--model", tmp_path, "--max-new-tokens=5", "--greedy")
+    text = command(*flags)[1]
+    assert text.startswith(" w")
+    assert text == json.loads(command(*flags, "--jsonl")[1])["completion"] + "\n"
+
+
+@pytest.mark.parametrize("kind", ["bytes", "byte fallback", "clean-up"])
+def test_nothing_is_streamed_that_a_later_token_changes(kind):
+    if kind == "bytes":
+        tokenizer = tiny.tokenizer()
+        ids = tokenizer.encode("é 語\n")
+    elif kind == "byte fallback":
+        tokenizer, ids = sentencepiece(["<0x0A>", "<0xC3>", "<0xA9>"]), range(9)
+    else:
+        words = ["[UNK]", "do", "n", "'", ".", "##'", "##t", "##s", "##v", "##e"]
+        tokenizer = transformers.BertTokenizer(vocab={x: i for i, x in enumerate(words)})
+        tokenizer.clean_up_tokenization_spaces, ids = True, range(len(words))
+
+    def decode(row):
+        return tokenizer.decode(row, skip_special_tokens=True)
+
+    for row in torch.tensor(ids)[torch.randint(len(ids), (200, 8))]:
+        parts = []
+        streamer = _Streamer(tokenizer, decode, parts.append)
+        for tokens in (row[None], *row.split(1)):
+            streamer.put(tokens)
+        streamer.end()
+        assert "".join(parts) == decode(row)
+
+
+def test_text_is_streamed_before_the_end():
+    tokenizer, parts = sentencepiece(["▁went", "."]), []
+    streamer = _Streamer(tokenizer, tokenizer.decode, parts.append)
+    for token in (1, 5, 6, 7):
+        streamer.put(torch.tensor([token]))
+    assert parts == ["a", " went", "."]

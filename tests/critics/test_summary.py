@@ -32,6 +32,16 @@ def test_with_no_critic_the_likeliest_candidate_wins(architecture, propose):
     assert summarize(model=tiny.model(architecture), propose=propose) == [result]
 
 
+def test_a_seed_serves_transformers_loop_and_leaves_torchs_generator_alone():
+    model, state = tiny.model("bart"), torch.get_rng_state()
+    model.generation_config.cache_implementation = "static"
+    with pytest.warns(normfast.FallbackWarning):
+        first, again, other = (
+            summarize(model=model, propose="sampling", seed=seed) for seed in (1, 1, 2)
+        )
+    assert first == again != other and torch.equal(torch.get_rng_state(), state)
+
+
 def test_a_candidates_logprob_is_the_models_own():
     model, ids = tiny.model("bart"), torch.tensor([tiny.tokenizer()("Hi").input_ids])
     labels = model.generate(ids, max_new_tokens=6)[:, 1:].contiguous()
