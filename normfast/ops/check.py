@@ -8,11 +8,13 @@ from torch import Tensor
 
 from normfast.ops import backend
 from normfast.ops.filters import Filters
+from normfast.ops.int8 import Int8Weight, rounded_inputs
 from normfast.ops.library import FLOATS
 from normfast.ops.reference import Reference, Scoring
 
 _VOCAB = 50_257  # odd, so that rows are not aligned
 _SETTINGS = [[1, 0, 1, 0], [1, 50, 0.9, 0], [1.3, 0, 0.8, 0.001], [0, 0, 1, 0]]
+_ROWS = (1, 3, 8, 37, 130)  # of a matrix product, whose path depends on them
 
 
 class Verdict(NamedTuple):
@@ -21,14 +23,16 @@ class Verdict(NamedTuple):
     failed: bool
 
 
+def _filters(logits: Tensor) -> Filters:
+    return Filters([0.0] * 4, logits.new_tensor(_SETTINGS, dtype=torch.float64))
+
+
 def _sample(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
-    filters = Filters([0.0] * 4, logits.new_tensor(_SETTINGS, dtype=torch.float64))
-    return [kernels.sample(logits, filters, ids, step, True) for step in range(4)]
+    return [kernels.sample(logits, _filters(logits), ids, step, True) for step in range(4)]
 
 
 def _filter_logits(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
-    filters = Filters([0.0] * 4, logits.new_tensor(_SETTINGS, dtype=torch.float64))
-    return kernels.filter_logits(logits, filters, 1)
+    return kernels.filter_logits(logits, _filters(logits), 1)
 
 
 def _beam_step(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
@@ -54,26 +58,40 @@ def _attention(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
     return out.to(logits.dtype)
 
 
-_OPS: list[Callable[[Reference, Tensor, Tensor], Any]] = [
-    _sample,
-    _filter_logits,
-    _beam_step,
-    _loss,
-    _attention,
-]
+def _operands() -> tuple[Tensor, Tensor, Tensor]:
+    """x, a weight and a bias, in sizes that end part of the way through a tile."""
+    generator = torch.Generator().manual_seed(0)
+    x, weight = torch.randn(max(_ROWS) + 203, 1101, generator=generator).split([max(_ROWS), 203])
+    return x, weight / 100, torch.randn(len(weight), generator=generator)
+
+
+def _linear(kernels: Reference, *_: Tensor) -> Any:
+    x, weight, bias = _operands()
+    layouts = weight, weight.T.contiguous().T
+    return [kernels.linear(x[:n], w, b) for n in _ROWS for w in layouts for b in (bias, None)]
+
+
+def _linear_int8(kernels: Reference, *_: Tensor) -> Any:
+    x, weight, bias = _operands()
+    x, packed = rounded_inputs(x), Int8Weight.of(weight)  # so that no rounding is a close call
+    return [kernels.linear_int8(x[:n], packed, b) for n in _ROWS for b in (bias, None)]
+
+
+_Op = Callable[[Reference, Tensor, Tensor], Any]
+_OPS: list[_Op] = [_sample, _filter_logits, _beam_step, _loss, _attention]
+_PRODUCTS: list[_Op] = [_linear, _linear_int8]  # in fp32 on a CPU; any other product is torch's
 
 
 def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
     """The ops, with their dtypes, on which `kernels` differ from the reference."""
-    drawn, ids = (
-        4 * torch.randn(4, _VOCAB, generator=torch.Generator().manual_seed(0)),
-        torch.arange(4),
-    )
+    drawn = 4 * torch.randn(4, _VOCAB, generator=torch.Generator().manual_seed(0))
+    ids = torch.arange(4)
     for dtype in FLOATS:
-        for op in _OPS:
+        single = dtype == torch.float32
+        for op in _OPS + (_PRODUCTS if single and device.type == "cpu" else []):
             ours = op(kernels, drawn.to(device, dtype, copy=True), ids.to(device))
             expected = op(Reference(), drawn.to(dtype, copy=True), ids)
-            tolerance = {"rtol": 1e-4, "atol": 1e-5} if dtype == torch.float32 else {}
+            tolerance = {"rtol": 1e-4, "atol": 1e-5} if single else {}
             try:
                 torch.testing.assert_close(ours, expected, check_device=False, **tolerance)  # type: ignore[arg-type]
             except AssertionError:

@@ -37,6 +37,23 @@ def test_a_wrong_kernel_is_named(monkeypatch, method, op):
     assert verdict.outcome == f"WRONG: {op} in float32, {op} in float16, {op} in bfloat16"
 
 
+@pytest.mark.parametrize(
+    ("method", "affected"),
+    [
+        ("linear", lambda weight: weight.stride(1) == 1),
+        ("linear", lambda weight: weight.stride(0) == 1),
+        ("linear_int8", lambda weight: True),
+    ],
+    ids=["by output", "by input", "int8"],
+)
+def test_a_wrong_product_is_named(monkeypatch, method, affected):
+    right = getattr(Cpu, method)
+    monkeypatch.setattr(
+        Cpu, method, lambda self, x, w, bias: right(self, x, w, bias) + 1e-3 * affected(w)
+    )
+    assert next(check.check(CPU))[1:] == (f"WRONG: {method} in float32", True)
+
+
 @pytest.mark.parametrize("error", [ModuleNotFoundError("no triton"), RuntimeError("old driver")])
 def test_an_absent_back_end_is_no_failure_and_a_broken_one_is(monkeypatch, error):
     def load(*_):
