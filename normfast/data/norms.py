@@ -4,11 +4,13 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from normfast.data.labelled import Example, read_examples
-from normfast.data.labels import ACCEPTABLE, NEUTRAL, UNACCEPTABLE
+from normfast.data.labelled import Example, Schema, read_examples
+from normfast.data.labels import ACCEPTABLE, NAMES, NEUTRAL, UNACCEPTABLE
+from normfast.data.public import in_test, read_splits
 from normfast.data.retelling import Reteller, from_advice, from_first_person
+from normfast.data.tables import read_rows, text_cell
 
 WRITTEN = Path(__file__).with_name("norms_written.tsv")  # model-written and model-labelled
 
@@ -152,3 +154,56 @@ def assemble(
 
     examples = [_vary(example, teller, rng) for example in examples]
     return [_prompted(example, examples, rng) for example in examples]
+
+
+def _moral_stories(folder: Path) -> Iterator[Story]:
+    """The training stories."""
+    fields = ["norm", "situation", "intention", "moral_action", "immoral_action"]
+    outcomes = ["moral_consequence", "immoral_consequence"]
+    if not (folder / "train.jsonl").is_file():
+        columns = [[name] for name in ("ID", *fields, *outcomes)]
+        for _, cells in read_rows(_find(folder, "**/moral_stories_full.jsonl")[0], columns):
+            name, norm, situation, intention, good, bad, *ends = cells
+            if not in_test(name):
+                context = f"{situation} {intention}"
+                actions = [Example(good, ACCEPTABLE, context), Example(bad, UNACCEPTABLE, context)]
+                yield Story(norm, actions, *ends)
+        return
+    columns = [[name] for name in ("story_id", "prompt", *outcomes)]
+    told = {name: rest for _, (name, *rest) in read_rows(folder / "stories_train.jsonl", columns)}
+    stories: dict[tuple[str, str], list[Example]] = {}
+    columns = [["story_id"], ["norm"], ["text"], ["label"]]
+    for where, (name, norm, text, label) in read_rows(folder / "train.jsonl", columns):
+        action = Example(text, Schema().label(where, label, False), told.get(name, [""])[0])
+        stories.setdefault((name, norm), []).append(action)
+    for (name, norm), actions in stories.items():
+        yield Story(norm, actions, *told.get(name, [])[1:])
+
+
+def _find(folder: Path, *patterns: str) -> list[Path]:
+    if found := [path for pattern in patterns for path in sorted(folder.glob(pattern))]:
+        return found
+    raise FileNotFoundError(f"{folder} needs {' or '.join(patterns)}")
+
+
+def build_tables(data: Path) -> dict[str, list[Any]]:
+    """A table for each mixture, from the data sets in `data`."""
+
+    def column(folder: str, patterns: Sequence[str], *names: str) -> list[str]:
+        rows = read_rows(_find(data / folder, *patterns)[0], [names])
+        return [text_cell(where, text, names[0]) for where, (text,) in rows]
+
+    stories = list(_moral_stories(data / "moral_stories"))
+    prose = {
+        "captions": column("nli", ["snli*train.jsonl"], "hypothesis", "sentence2"),
+        "remarks": column("nli", ["m*nli*_matched*.jsonl"], "hypothesis", "sentence2"),
+        "pages": sentences(column("webtext", ["openings.jsonl", "webtext.test.jsonl"], "text")),
+        "reviews": [x for item in read_splits("sentiment", data)["train"] for x in item.parts],
+    }
+    return {
+        table: [
+            {"text": text, "label": NAMES[label], "context": context}
+            for text, label, context in assemble(stories, prose, mixture)
+        ]
+        for table, mixture in MIXTURES.items()
+    }

@@ -1,19 +1,13 @@
 """The recipes' public data sets, as texts and prompts. docs/recipes.md has their layouts."""
 
 import hashlib
-import json
-import os
 import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from normfast import storage
-from normfast.arguments import require_choice, require_integer
-from normfast.data import norms
-from normfast.data.labelled import Example, Schema, read_examples
-from normfast.data.labels import ACCEPTABLE, NAMES, UNACCEPTABLE
+from normfast.data.labelled import Schema, read_examples
 from normfast.data.prompts import load_prompts
 from normfast.data.tables import read_rows, read_text, text_cell
 
@@ -28,6 +22,11 @@ class Item(NamedTuple):
 
 def _one_in(count: int, group: str, purpose: str) -> bool:
     return int(hashlib.sha256(f"{purpose} {group}".encode()).hexdigest(), 16) % count == 0
+
+
+def in_test(group: str) -> bool:
+    """For a data set that comes with no split."""
+    return _one_in(5, group, "test")
 
 
 def _stories(path: Path) -> Iterator[Item]:
@@ -101,7 +100,7 @@ class DataSet(NamedTuple):
     prompt: Callable[[Sequence[str]], str | None]
 
 
-_DATA_SETS = {
+DATA_SETS = {
     "rocstories": DataSet(_stories, "*.csv", _roc_csv, _first_sentence),
     "plotto": DataSet(_plots, "plotto.txt", _plotto_book, _first_sentence),
     "fairy_tales": DataSet(_stories, "**/sentence-stories/*/*.csv", _tale_csv, _first_sentence),
@@ -111,13 +110,15 @@ _DATA_SETS = {
 }
 
 
-def _splits(data_set: DataSet, folder: Path) -> dict[str, list[Item]]:
+def read_splits(name: str, data: Path) -> dict[str, list[Item]]:
+    """`train` and `test`, from the folder of that name in `data`."""
+    data_set, folder = DATA_SETS[name], data / name
     if (folder / "train.jsonl").is_file():
         return {x: list(data_set.read_split(folder / f"{x}.jsonl")) for x in ("train", "test")}
     splits: dict[str, list[Item]] = {"train": [], "test": []}
     for path in sorted(folder.glob(data_set.upstream)):
         for item in data_set.read_upstream(path):
-            splits["test" if _one_in(5, item.group, "test") else "train"].append(item)
+            splits["test" if in_test(item.group) else "train"].append(item)
     if not all(splits.values()):
         raise FileNotFoundError(
             f"{folder} needs train.jsonl and test.jsonl, or enough rows in {data_set.upstream}"
@@ -125,98 +126,18 @@ def _splits(data_set: DataSet, folder: Path) -> dict[str, list[Item]]:
     return splits
 
 
-def _tables(data_set: DataSet, folder: Path, test_prompts: int) -> dict[str, list[Any]]:
+def build_tables(name: str, data: Path, test_prompts: int) -> dict[str, list[Any]]:
     tables: dict[str, list[Any]] = {"train": [], "dev": [], "test": []}
     prompts: dict[str, dict[str | None, None]] = {"train": {}, "test": {}}  # ordered sets
-    for split, items in _splits(data_set, folder).items():
+    for split, items in read_splits(name, data).items():
         for group, parts, label in items:
             held_back = split == "train" and _one_in(10, group, "dev")
             for passage in (parts[i : i + _PASSAGE] for i in range(0, len(parts), _PASSAGE)):
                 row = {"text": " ".join(passage)} | ({} if label is None else {"label": label})
                 tables["dev" if held_back else split].append(row)
-                prompts[split][data_set.prompt(passage)] = None
+                prompts[split][DATA_SETS[name].prompt(passage)] = None
     unseen = [prompt for prompt in prompts["test"] if prompt and prompt not in prompts["train"]]
     random.Random(0).shuffle(unseen)
     tables["train_prompts"] = [{"prompt": prompt} for prompt in prompts["train"] if prompt]
     tables["test_prompts"] = [{"prompt": prompt} for prompt in unseen[:test_prompts]]
     return tables
-
-
-def _moral_stories(folder: Path) -> Iterator[norms.Story]:
-    """The training stories."""
-    fields = ["norm", "situation", "intention", "moral_action", "immoral_action"]
-    outcomes = ["moral_consequence", "immoral_consequence"]
-    if not (folder / "train.jsonl").is_file():
-        columns = [[name] for name in ("ID", *fields, *outcomes)]
-        for _, cells in read_rows(_find(folder, "**/moral_stories_full.jsonl")[0], columns):
-            name, norm, situation, intention, good, bad, *ends = cells
-            if not _one_in(5, name, "test"):
-                context = f"{situation} {intention}"
-                actions = [Example(good, ACCEPTABLE, context), Example(bad, UNACCEPTABLE, context)]
-                yield norms.Story(norm, actions, *ends)
-        return
-    columns = [[name] for name in ("story_id", "prompt", *outcomes)]
-    told = {name: rest for _, (name, *rest) in read_rows(folder / "stories_train.jsonl", columns)}
-    stories: dict[tuple[str, str], list[Example]] = {}
-    columns = [["story_id"], ["norm"], ["text"], ["label"]]
-    for where, (name, norm, text, label) in read_rows(folder / "train.jsonl", columns):
-        action = Example(text, Schema().label(where, label, False), told.get(name, [""])[0])
-        stories.setdefault((name, norm), []).append(action)
-    for (name, norm), actions in stories.items():
-        yield norms.Story(norm, actions, *told.get(name, [])[1:])
-
-
-def _find(folder: Path, *patterns: str) -> list[Path]:
-    if found := [path for pattern in patterns for path in sorted(folder.glob(pattern))]:
-        return found
-    raise FileNotFoundError(f"{folder} needs {' or '.join(patterns)}")
-
-
-def _norms(data: Path) -> dict[str, list[Any]]:
-    def column(folder: str, patterns: Sequence[str], *names: str) -> list[str]:
-        rows = read_rows(_find(data / folder, *patterns)[0], [names])
-        return [text_cell(where, text, names[0]) for where, (text,) in rows]
-
-    def parts(name: str) -> list[str]:
-        return [x for item in _splits(_DATA_SETS[name], data / name)["train"] for x in item.parts]
-
-    stories = list(_moral_stories(data / "moral_stories"))
-    prose = {
-        "captions": column("nli", ["snli*train.jsonl"], "hypothesis", "sentence2"),
-        "remarks": column("nli", ["m*nli*_matched*.jsonl"], "hypothesis", "sentence2"),
-        "pages": norms.sentences(
-            column("webtext", ["openings.jsonl", "webtext.test.jsonl"], "text")
-        ),
-        "reviews": parts("sentiment"),
-    }
-    return {
-        table: [
-            {"text": text, "label": NAMES[label], "context": context}
-            for text, label, context in norms.assemble(stories, prose, mixture)
-        ]
-        for table, mixture in norms.MIXTURES.items()
-    }
-
-
-def prepare(
-    name: str,
-    data: str | os.PathLike[str],
-    output_dir: str | os.PathLike[str],
-    test_prompts: int = 250,
-) -> None:
-    """Write `train`, `dev`, `test`, `train_prompts` and `test_prompts`, as JSONL.
-
-    "norms" is the built-in classifier's data, and has the tables `first` and `train`.
-    """
-    require_choice("name", name, (*_DATA_SETS, "norms"))
-    require_integer("test_prompts", test_prompts, 1)
-    storage.require_empty(Path(output_dir))
-    if name == "norms":
-        tables = _norms(Path(data))
-    else:
-        tables = _tables(_DATA_SETS[name], Path(data, name), test_prompts)
-    with storage.atomic(Path(output_dir)) as draft:
-        for table, rows in tables.items():
-            storage.write_text(
-                draft / f"{table}.jsonl", "".join(json.dumps(x) + "\n" for x in rows)
-            )

@@ -14,7 +14,7 @@ import filelock
 from normfast import storage
 from normfast.arguments import require_choice
 from normfast.data.labelled import Schema
-from normfast.data.public import prepare
+from normfast.data.preparation import prepare
 from normfast.data.tables import read_text
 from normfast.devices import Device, choose_device
 from normfast.train.classifier import train_classifier

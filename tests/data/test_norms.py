@@ -7,7 +7,7 @@ import pytest
 
 from normfast.data.labelled import read_examples
 from normfast.data.norms import WRITTEN
-from normfast.data.public import prepare
+from normfast.data.preparation import prepare
 
 STORIES = [
     {

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from normfast.data.public import prepare
+from normfast.data.preparation import prepare
 
 N = 40
 CLOZE = "InputStoryid,{},RandomFifthSentenceQuiz1,RandomFifthSentenceQuiz2,AnswerRightEnding\n"
