@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from normfast.ops.filters import Filters
+from normfast.ops.filters import NO_FILTERS
 from normfast.ops.reference import Reference
 
 _NAMES = ("cpu", "cuda", "triton", "reference")
@@ -31,7 +31,7 @@ def load(name: str, device: torch.device, isa: str | None = None) -> Reference:
     kernels: Reference = kind(isa) if name == "cpu" else kind()
     logits = torch.zeros(1, 2, dtype=torch.float32, device=device)
     seeds = torch.zeros(1, dtype=torch.int64, device=device)
-    kernels.sample(logits, Filters((1.0, 0.0, 1.0, 0.0), None), seeds, 0, False)
+    kernels.sample(logits, NO_FILTERS, seeds, 0, False)
     return kernels
 
 

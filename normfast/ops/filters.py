@@ -53,6 +53,9 @@ class Filters(NamedTuple):
         return ValueError(f"row {row} of the logits has {cause}, so it defines no distribution")
 
 
+NO_FILTERS = Filters((1.0, 0.0, 1.0, 0.0), None)
+
+
 def make_filters(logits: Tensor, *settings: Setting) -> Filters:
     """Check the four settings. Values inside tensors are left to the kernel, to spare a sync."""
     shared, per_row = [], False

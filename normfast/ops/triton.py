@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from normfast.ops.filters import Filters
+from normfast.ops.filters import NO_FILTERS, Filters
 from normfast.ops.fused import Fused
 from normfast.ops.reference import CHUNK, Scoring
 
@@ -17,7 +17,6 @@ ranking, sample, beam_step, cross_entropy, attention = (
 )
 
 _TILE = 16  # chunks that a program reads at once
-_NO_FILTERS = Filters((1.0, 0.0, 1.0, 0.0), None)
 
 
 def _launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
@@ -80,7 +79,7 @@ class Triton(Fused):
         scores = logits.new_empty(len(logits), offers, dtype=torch.float64)
         tokens = torch.empty_like(scores, dtype=torch.int32)
         bans = (banned if len(banned) else None, len(banned))
-        rows = _Rows(logits, _NO_FILTERS)
+        rows = _Rows(logits, NO_FILTERS)
         rows.by_row(beam_step.offer, beam_scores, int(normalize), *bans, offers, scores, tokens)
         (prompts, count), total = out[0].shape, beam_scores.shape[1] * offers
         programs = prompts * triton.cdiv(total, 64)
