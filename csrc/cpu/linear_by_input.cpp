@@ -1,9 +1,11 @@
 // x @ weight.T where the weight is stored [in, out], as GPT-2's is, straight from the live weights.
 //
-// Each thread owns a strip of output columns, which are the vector lanes, and walks down the weight
-// a slab of inputs at a time. While it multiplies one slab it prefetches the next in the order of
-// memory, so the weights stream once. Each output is summed in the order of its inputs, so a row's
-// result does not depend on its batch or the thread count.
+// The outputs are the vector lanes, and the inputs come in slabs. The weight's rows collide in the
+// caches, and a mapped file's are unaligned. So a few rows of x read only a few of them at once,
+// with the threads on different slabs, and memory streams past in order. More rows read a dense
+// copy of a patch of the slab, while the next patch is copied and the one after it is prefetched.
+// Either way a slab is summed in order and the slabs are added in order, so a row's result does not
+// depend on its batch or the thread count.
 #include "cpu/kernels.h"
 #include "cpu/parallel.h"
 #include "cpu/simd.h"
@@ -13,188 +15,266 @@ namespace {
 
 constexpr int kRows = 6, kVectors = kLanes == 16 ? 4 : 2;  // a tile: what registers hold
 constexpr int kCols = kVectors * kLanes;
-constexpr int kDepth = 32, kBlockRows = 96, kStrip = 1536;  // a block's sums stay in L2
-constexpr int kLine = 16;                                   // floats in a cache line
-constexpr int kFew = 2, kStreams = 4;  // rows of x, and of the weight, for `stream`
-constexpr int kRun = 8;                // inputs between prefetches, with no branch among them
+constexpr int kRun = 8;                        // inputs that are multiplied with no branch
+constexpr int kSlab = 96, kPatch = 64;         // a patch's inputs and outputs
+constexpr int kFew = kLanes + 4;               // rows that do not repay a copy
+constexpr int kLine = 16;                      // floats in a cache line
+constexpr int kPitch = kSlab + kLine;          // of x's rows, padded so that they do not collide
+constexpr int kPanel = kSlab * kCols + kLine;  // a tile's columns of a patch, likewise
+constexpr int kPanels = kPatch / kCols;
 
-// Cache lines of the next slab, as offsets. `pace` of them are fetched before each run.
-struct Ahead {
-  const float* slab;
-  const int64_t* lines;
-  int pace;
-};
-
-// sums[Rows, kCols] += x[Rows, kDepth] @ w[kDepth, kCols]. If Copies, w is left dense in `copy`.
-template <int Rows, bool Copies>
-void multiply(const float* x, const float* w, int64_t stride, float* copy, Ahead& ahead,
-              float* sums) {
-  const auto [slab, lines, pace] = ahead;
-  Floats acc[Rows * kVectors];
-#pragma GCC unroll 24
-  for (int i = 0; i < Rows * kVectors; ++i) acc[i] = load(sums + i * kLanes);
-  const int64_t* line = lines;
-#pragma GCC unroll 1
-  for (const float* end = x + kDepth; x < end; x += kRun, copy += kRun * kCols) {
-    for (const int64_t* last = line + pace; line < last; ++line) {
-      __builtin_prefetch(slab + *line, 0, 2);
-    }
+// acc[Rows, kCols] += x[Rows, kRun] @ w[kRun, kCols].
+template <int Rows>
+__attribute__((always_inline)) inline void multiply(const float* x, const float* w, int64_t stride,
+                                                    Floats* acc) {
 #pragma GCC unroll 8
-    for (int k = 0; k < kRun; ++k, w += stride) {
-      Floats weights[kVectors];
+  for (int k = 0; k < kRun; ++k, w += stride) {
+    Floats weights[kVectors];
 #pragma GCC unroll 4
-      for (int v = 0; v < kVectors; ++v) {
-        weights[v] = load_once(w + v * kLanes);
-        if (Copies) store(copy + k * kCols + v * kLanes, weights[v]);
-      }
+    for (int v = 0; v < kVectors; ++v) weights[v] = load_once(w + v * kLanes);
 #pragma GCC unroll 6
-      for (int r = 0; r < Rows; ++r) {
-        const float factor = x[r * kDepth + k];
+    for (int r = 0; r < Rows; ++r) {
+      const float factor = x[r * kPitch + k];
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v) acc[r * kVectors + v] += weights[v] * factor;
+      for (int v = 0; v < kVectors; ++v) acc[r * kVectors + v] += weights[v] * factor;
+    }
+  }
+}
+
+// Rows of x and columns of the output. Their sums are kept as tiles of [rows, kCols].
+struct Block {
+  const LinearArgs& args;
+  int64_t row, col;
+  int rows, cols;
+
+  int depth(int64_t k) const { return int(std::clamp<int64_t>(args.x.cols - k, 0, kSlab)); }
+  const float* weights(int64_t k, int j) const { return args.weight.floats(col + j, k); }
+
+  // Calls visit(first row, height) for bands of nearly equal height.
+  template <class Visit>
+  void for_each_band(Visit visit) const {
+    const int bands = int(ceil_div(rows, kRows)), low = rows / bands, taller = rows % bands;
+    for (int band = 0, r = 0; band < bands; ++band) {
+      const int height = low + (band < taller);
+      visit(r, height), r += height;
+    }
+  }
+
+  // x's slab from input k on, padded with zeros to whole runs.
+  void gather(int64_t k, float* to) const {
+    const int64_t stride = args.x.col_stride;
+    const int n = depth(k);
+    for (int r = 0; r < rows; ++r, to += kPitch) {
+      const float* from = args.x.floats(row + r, k);
+      if (stride == 1 && n == kSlab) {
+        for (int i = 0; i < kSlab; i += kLanes) store(to + i, load(from + i));
+        for (int i = 0; i < kSlab; i += kLine) __builtin_prefetch(from + kSlab + i, 0, 2);
+      } else {
+        for (int i = 0; i < round_up(n, kRun); ++i) to[i] = i < n ? from[i * stride] : 0;
       }
     }
+  }
+
+  // Adds the bias.
+  void write(const float* sums) const {
+    for (int r = 0; r < rows; ++r) {
+      float* out = args.out.floats(row + r, col);
+      const float* bias = args.bias ? args.bias + (row + r) * args.bias_stride + col : nullptr;
+      for (int j = 0; j < cols; j += kLanes) {
+        const float* sum = sums + j / kCols * kCols * rows + r * kCols + j % kCols;
+        if (j + kLanes <= cols) {
+          store(out + j, bias ? load(sum) + load(bias + j) : load(sum));
+        } else {
+          for (int i = j; i < cols; ++i) out[i] = bias ? sum[i - j] + bias[i] : sum[i - j];
+        }
+      }
+    }
+  }
+};
+
+// One run of inputs along `cols` columns of the weight itself, prefetching the next run's.
+template <int Rows>
+void stream(const float* x, const float* w, int64_t stride, int cols, float* sums, int pitch) {
+  for (const float* end = w + cols; w < end; w += kCols, sums += pitch) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kRun * kCols; i += std::min(kLine, kCols)) {
+      __builtin_prefetch(w + (kRun + i / kCols) * stride + i % kCols, 0, 2);
+    }
+    Floats acc[Rows * kVectors];
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * kVectors; ++i) acc[i] = load(sums + i * kLanes);
+    multiply<Rows>(x, w, stride, acc);
+#pragma GCC unroll 24
+    for (int i = 0; i < Rows * kVectors; ++i) store(sums + i * kLanes, acc[i]);
+  }
+}
+
+void stream_slab(const Block& block, int64_t k, float* sums) {
+  constexpr decltype(&stream<1>) kStream[] = {stream<1>, stream<2>, stream<3>,
+                                              stream<4>, stream<5>, stream<6>};
+  const int rows = block.rows, span = rows <= kRows ? block.cols : 128;  // stays in L1 for a band
+  alignas(64) float x[kFew * kPitch];
+  block.gather(k, x);
+  std::fill_n(sums, rows * block.cols, 0.f);
+  for (int i = 0; i < block.depth(k); i += kRun) {
+    for (int j = 0; j < block.cols; j += span) {
+      block.for_each_band([&](int r, int height) {
+        kStream[height - 1](x + r * kPitch + i, block.weights(k + i, j),
+                            block.args.weight.col_stride, std::min(span, block.cols - j),
+                            sums + j * rows + r * kCols, rows * kCols);
+      });
+    }
+  }
+}
+
+// For few rows, whole runs and whole tiles.
+void by_slabs(const LinearArgs& args, int threads) {
+  constexpr int64_t kWidest = 4096, kAdded = 128;  // columns that are streamed, and then added up
+  const int rows = int(args.x.rows);
+  const int64_t cols = args.weight.rows, slabs = ceil_div(args.x.cols, kSlab), size = rows * cols;
+  const int64_t parts = std::max(ceil_div(cols, kWidest), ceil_div(threads, slabs));
+  const int64_t width = round_up(ceil_div(cols, parts), kCols);
+  const Buffer<float> sums(slabs * size);
+  const auto block = [&](int64_t col, int64_t n) {
+    return Block{args, 0, col, rows, int(std::min(n, cols - col))};
+  };
+#pragma omp parallel num_threads(threads) if (threads > 1 && args.x.cols * cols >= 1 << 15)
+  {
+#pragma omp for schedule(static)
+    for (int64_t i = 0; i < ceil_div(cols, width) * slabs; ++i) {
+      const int64_t col = i / slabs * width, slab = i % slabs;
+      stream_slab(block(col, width), slab * kSlab, &sums[slab * size + col * rows]);
+    }
+#pragma omp for schedule(static) nowait
+    for (int64_t col = 0; col < cols; col += kAdded) {
+      const Block part = block(col, kAdded);
+      float* total = &sums[col * rows];
+      for (const float* next = total + size; next < total + slabs * size; next += size) {
+        for (int i = 0; i < rows * part.cols; i += kLanes) {
+          store(total + i, load(total + i) + load(next + i));
+        }
+      }
+      part.write(total);
+    }
+  }
+}
+
+// Copies a patch into panels, a row at a time, spread evenly over `runs` runs.
+struct Copier {
+  const float* from;
+  int64_t stride, ahead;  // to the next row, and to the same row of the next patch
+  float* to;
+  int rows, runs, owed = 0;
+
+  void copy_row() {
+    // One line late, since an unaligned row's first line comes with the patch before.
+#pragma GCC unroll 16
+    for (int j = 0; j < kPatch; j += kLine) __builtin_prefetch(from + ahead + j + kLine, 0, 2);
+#pragma GCC unroll 16
+    for (int j = 0; j < kPatch; j += kLanes) {
+      store(to + j / kCols * kPanel + j % kCols, load_once(from + j));
+    }
+    from += stride, to += kCols;
+  }
+};
+
+template <int Rows>
+void tile(const float* x, const float* panel, int runs, float* sums, Copier& shared) {
+  Copier copier = shared;  // in registers
+  Floats acc[Rows * kVectors] = {};
+  for (int i = 0; i < Rows * kCols; i += kLine) __builtin_prefetch(sums + i, 1);
+#pragma GCC unroll 1
+  for (int run = 0; run < runs; ++run, x += kRun, panel += kRun * kCols) {
+    for (copier.owed += copier.rows; copier.owed >= copier.runs; copier.owed -= copier.runs) {
+      copier.copy_row();
+    }
+    multiply<Rows>(x, panel, kCols, acc);
   }
 #pragma GCC unroll 24
-  for (int i = 0; i < Rows * kVectors; ++i) store(sums + i * kLanes, acc[i]);
-  ahead.lines = line;
+  for (int i = 0; i < Rows * kVectors; ++i, sums += kLanes) store(sums, load(sums) + acc[i]);
+  shared.from = copier.from, shared.to = copier.to, shared.owed = copier.owed;
 }
 
-template <bool Copies>
-constexpr decltype(&multiply<1, Copies>) kMultiply[kRows] = {
-    multiply<1, Copies>, multiply<2, Copies>, multiply<3, Copies>,
-    multiply<4, Copies>, multiply<5, Copies>, multiply<6, Copies>};
+// A place in a block's weights. Patches go along a slab, and then on to the next.
+struct Patch {
+  const Block* block;
+  int64_t k;
+  int j;
 
-// The same for a slab of whole tiles and too few rows to keep the registers busy. It runs along a
-// few of the weight's rows at a time: a whole slab's collide in L1, and if they are unaligned, as a
-// mapped file's are, each cache line would be fetched twice.
-void stream(const float* x, int rows, const float* w, int64_t stride, int cols, float* sums) {
-  for (int k0 = 0; k0 < kDepth; k0 += kStreams, w += kStreams * stride) {
-    for (int j = 0; j < cols; j += kCols) {
-#pragma GCC unroll 32
-      for (int i = 0; i < kStreams * kCols; i += std::min(kLine, kCols)) {
-        __builtin_prefetch(w + (kStreams + i / kCols) * stride + j + i % kCols, 0, 2);
-      }
-      for (int r = 0; r < rows; ++r) {
-#pragma GCC unroll 4
-        for (int v = 0; v < kCols; v += kLanes) {
-          float* sum = sums + j * rows + r * kCols + v;
-          Floats acc = load(sum);
-#pragma GCC unroll 8
-          for (int k = 0; k < kStreams; ++k) {
-            acc += load(w + k * stride + j + v) * x[r * kDepth + k0 + k];
-          }
-          store(sum, acc);
-        }
-      }
-    }
-  }
-}
-
-// One block of the output at a time.
-class Block {
- public:
-  Block(int64_t height, int64_t width)
-      : sums_(height * width), lines_(kDepth * ceil_div(width, kLine)) {}
-
-  void compute(const LinearArgs& args, int64_t row, int rows, int64_t col, int cols) {
-    const int64_t stride = args.weight.col_stride, inputs = args.x.cols;
-    list_lines(stride, cols);
-    std::fill_n(sums_.data(), rows * round_up(cols, kCols), 0.f);
-    alignas(64) float x[kBlockRows * kDepth];
-    for (int64_t k = 0; k < inputs; k += kDepth) {
-      const int depth = int(std::min<int64_t>(kDepth, inputs - k));
-      for (int r = 0; r < rows; ++r) gather(args.x, row + r, k, depth, x + r * kDepth);
-      const float* slab = args.weight.floats(col, k);
-      const float* next = k + 2 * kDepth <= inputs ? slab + kDepth * stride : slab;
-      if (rows <= kFew && depth == kDepth && cols % kCols == 0) {
-        stream(x, rows, slab, stride, cols, sums_.data());
-      } else {
-        accumulate(x, rows, slab, stride, depth, cols, next);
-      }
-    }
-    for (int r = 0; r < rows; ++r) {
-      for (int j = 0; j < cols; j += kCols) {
-        const float* sums = &sums_[j * rows + r * kCols];
-        float* out = args.out.floats(row + r, col + j);
-        const int n = std::min(kCols, cols - j);
-        if (args.bias) {
-          const float* bias = args.bias + (row + r) * args.bias_stride + col + j;
-          for (int i = 0; i < n; ++i) out[i] = sums[i] + bias[i];
-        } else {
-          std::copy_n(sums, n, out);
-        }
-      }
-    }
+  int cols() const { return std::min(kPatch, block->cols - j); }
+  const float* weights() const { return block->weights(k, j); }
+  Patch next() const {
+    return j + kPatch < block->cols ? Patch{block, k, j + kPatch} : Patch{block, k + kSlab, 0};
   }
 
- private:
-  static void gather(const Matrix& x, int64_t row, int64_t k, int depth, float* to) {
-    const float* from = x.floats(row, k);
-    if (x.col_stride == 1 && depth == kDepth) {
-      for (int i = 0; i < kDepth; i += kLanes) store(to + i, load(from + i));
-      for (int i = 0; i < kDepth; i += kLine) __builtin_prefetch(from + kDepth + i, 0, 2);
-    } else {
-      for (int i = 0; i < kDepth; ++i) to[i] = i < depth ? from[i * x.col_stride] : 0;
-    }
-  }
-
-  void list_lines(int64_t stride, int cols) {
-    count_ = 0;
-    for (int k = 0; k < kDepth; ++k) {
-      for (int j = 0; j < cols; j += kLine) lines_[count_++] = k * stride + j;
-    }
-  }
-
-  void accumulate(const float* x, int rows, const float* slab, int64_t stride, int depth, int cols,
-                  const float* next) {
-    const int groups = int(ceil_div(rows, kRows)), calls = groups * int(ceil_div(cols, kCols));
-    const int low = rows / groups, taller = rows % groups, per_run = count_ / (kDepth / kRun);
-    const int slow = per_run / calls, extra = per_run % calls;
-    alignas(64) float panel[kDepth * kCols];
-    Ahead ahead{next, lines_.data(), 0};
-    float* sums = sums_.data();
-    int owed = 0;  // spreads the lines evenly over the calls, as Bresenham would
-    for (int j = 0; j < cols; j += kCols) {
-      // The weight's rows often collide in L1, so the first group leaves a copy for the others.
-      bool dense = cols - j < kCols || depth < kDepth;
-      if (dense) {
-        std::fill_n(panel, kDepth * kCols, 0.f);
-        for (int k = 0; k < depth; ++k) {
-          std::copy_n(slab + j + k * stride, std::min(kCols, cols - j), panel + k * kCols);
-        }
-      }
-      for (int g = 0, r = 0; g < groups; ++g, dense = true) {
-        const bool due = (owed += extra) >= calls;
-        ahead.pace = slow + due, owed -= due * calls;
-        const int height = low + (g < taller);
-        (dense || groups == 1 ? kMultiply<false> : kMultiply<true>)[height - 1](
-            x + r* kDepth, dense ? panel : slab + j, dense ? kCols : stride, panel, ahead, sums);
-        r += height, sums += height * kCols;
+  // The copy is padded with zeros to whole runs and tiles. A narrow patch is copied here and now.
+  Copier copier(float* panels, int runs) const {
+    const int64_t stride = block->args.weight.col_stride;
+    const int depth = block->depth(k), deferred = cols() == kPatch ? depth : 0;
+    for (int i = deferred; i < round_up(depth, kRun); ++i) {
+      for (int c = 0; c < cols(); c += kCols) {
+        float* to = panels + c / kCols * kPanel + i * kCols;
+        std::fill_n(to, kCols, 0.f);
+        if (i < depth) std::copy_n(weights() + i * stride + c, std::min(kCols, cols() - c), to);
       }
     }
+    return {weights(), stride, next().weights() - weights(), panels, deferred, runs};
   }
-
-  Buffer<float> sums_;  // tiles of [rows, kCols]
-  Buffer<int64_t> lines_;
-  int count_ = 0;
 };
+
+struct Scratch {
+  Buffer<float> x, patches, sums;
+};
+
+void add_patches(const Block& block, Scratch& scratch) {
+  constexpr decltype(&tile<1>) kTile[] = {tile<1>, tile<2>, tile<3>, tile<4>, tile<5>, tile<6>};
+  float *ready = scratch.patches.data(), *coming = ready + kPanels * kPanel;
+  const int bands = int(ceil_div(block.rows, kRows));
+  Patch patch{&block, 0, 0};
+  Copier copier = patch.copier(ready, 1);
+  for (int i = 0; i < copier.rows; ++i) copier.copy_row();
+  std::fill_n(scratch.sums.data(), block.rows * round_up(block.cols, kCols), 0.f);
+  for (; block.depth(patch.k); patch = patch.next(), std::swap(ready, coming)) {
+    if (patch.j == 0) block.gather(patch.k, scratch.x.data());
+    const int panels = int(ceil_div(patch.cols(), kCols));
+    const int runs = int(ceil_div(block.depth(patch.k), kRun));
+    copier = patch.next().copier(coming, panels * bands * runs);
+    for (int p = 0; p < panels; ++p) {
+      float* sums = &scratch.sums[(patch.j + p * kCols) * block.rows];
+      block.for_each_band([&](int r, int height) {
+        kTile[height - 1](&scratch.x[r * kPitch], ready + p * kPanel, runs, sums + r * kCols,
+                          copier);
+      });
+    }
+  }
+  block.write(scratch.sums.data());
+}
+
+void by_patches(const LinearArgs& args, int threads) {
+  constexpr int64_t kTallest = 96;
+  const int64_t rows = args.x.rows, cols = args.weight.rows, layers = ceil_div(rows, kTallest);
+  const int64_t widest = layers > 1 ? 768 : 384;  // enough blocks for a slow thread to take fewer
+  const int64_t height = ceil_div(rows, layers);
+  const int64_t width = round_up(ceil_div(cols, round_up(ceil_div(cols, widest), threads)), kPatch);
+  const int64_t strips = ceil_div(cols, width);
+  const auto make = [&] {
+    return Scratch{Buffer<float>(height * kPitch), Buffer<float>(2 * kPanels * kPanel),
+                   Buffer<float>(height * width)};
+  };
+  const auto body = [&](Scratch& scratch, int64_t i) {
+    const int64_t row = i / strips * height, col = i % strips * width;
+    const int tall = int(std::min(height, rows - row)), wide = int(std::min(width, cols - col));
+    add_patches({args, row, col, tall, wide}, scratch);
+  };
+  for_each_row(ceil_div(rows, height) * strips, width * args.x.cols, threads, make, body);
+}
 
 }  // namespace
 
 void linear_by_input(const LinearArgs& args, int threads) {
-  const int64_t rows = args.x.rows, cols = args.weight.rows;
-  if (rows == 0 || cols == 0) return;
-  const int64_t height = ceil_div(rows, ceil_div(rows, kBlockRows));
-  const int64_t width = round_up(ceil_div(cols, round_up(ceil_div(cols, kStrip), threads)), kCols);
-  const int64_t strips = ceil_div(cols, width);
-  const auto body = [&](Block& block, int64_t i) {
-    const int64_t row = i / strips * height, col = i % strips * width;
-    block.compute(args, row, int(std::min(height, rows - row)), col,
-                  int(std::min(width, cols - col)));
-  };
-  const auto make = [&] { return Block(height, width); };
-  for_each_row(ceil_div(rows, height) * strips, width * args.x.cols, threads, make, body);
+  if (args.x.rows == 0 || args.weight.rows == 0) return;
+  const bool whole = args.x.cols % kRun == 0 && args.weight.rows % kCols == 0;
+  (args.x.rows <= kFew && whole ? by_slabs : by_patches)(args, threads);
 }
 
 }  // namespace normfast::NORMFAST_ISA

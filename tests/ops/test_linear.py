@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from hypothesis import given
@@ -11,8 +13,8 @@ from normfast.ops.linear import linear
 
 @given(
     rows=st.sampled_from([0, 1, 3, 7, 16, 17, 33, 64, 130]),
-    depth=st.sampled_from([1, 15, 64, 1100]),
-    cols=st.sampled_from([1, 11, 12, 97, 256, 3100]),
+    depth=st.sampled_from([1, 15, 64, 200, 1100]),
+    cols=st.sampled_from([1, 11, 12, 97, 256, 3100, 4160]),
     bias=st.booleans(),
     transposed=st.tuples(st.booleans(), st.booleans()),
 )
@@ -33,13 +35,14 @@ def test_matches_fp64(backend, rows, depth, cols, bias, transposed):
 
 @pytest.mark.parametrize("by_input", [False, True])
 @pytest.mark.parametrize("cols", [200, 256])
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads, by_input, cols):
-    x, weight = torch.randn(80, 2101), torch.randn(cols, 2101)
+@pytest.mark.parametrize("depth", [88, 2101, 2104])
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads, by_input, cols, depth):
+    x, weight = torch.randn(80, depth), torch.randn(cols, depth)
     weight = weight.T.contiguous().T if by_input else weight
     set_threads(2)
     together = linear(x, weight, None)
-    set_threads(1)
-    for rows in (1, 2, 3, 5, 8, 9):
+    for threads, rows in itertools.product((1, 3), (1, 2, 3, 5, 8, 9, 12, 20, 21)):
+        set_threads(threads)
         assert torch.equal(linear(x[-rows:], weight, None), together[-rows:])
 
 
