@@ -11,6 +11,8 @@
 #include <omp.h>
 #endif
 
+#include "cpu/simd.h"
+
 namespace normfast::NORMFAST_ISA {
 
 // Uninitialised and aligned to a cache line. Pages that are never touched cost nothing.
@@ -44,7 +46,8 @@ class FirstBadRow {
 
 // Calls body(worker, row) for every row, where `worker` is the thread's own result of make().
 // Workers are made up front, because a failed allocation cannot be thrown out of a thread.
-// `cost` is the number of elements in a row.
+// `cost` is the number of elements in a row. A thread starts on the rows that torch's ops give it,
+// which may be in its cache still, and then helps the others.
 template <class Make, class Body>
 void for_each_row(int64_t rows, int64_t cost, int threads, Make make, Body body) {
   constexpr int64_t kWorthAThread = 1 << 14;
@@ -53,7 +56,13 @@ void for_each_row(int64_t rows, int64_t cost, int threads, Make make, Body body)
   std::vector<decltype(make())> workers;
   for (int i = 0; i < std::min<int64_t>(threads, rows); ++i) workers.push_back(make());
   const int64_t grain = std::max<int64_t>(1, kWorthAThread / std::max<int64_t>(cost, 1));
-  int64_t next = 0;
+  struct alignas(64) Share {
+    int64_t next, end;
+  };
+  std::vector<Share> shares;
+  for (int64_t i = 0, n = workers.size(); i < n; ++i) {
+    shares.push_back({ceil_div(rows * i, n), ceil_div(rows * (i + 1), n)});
+  }
 #pragma omp parallel num_threads(threads) if (threads > 1)
   {
 #ifdef _OPENMP
@@ -61,10 +70,11 @@ void for_each_row(int64_t rows, int64_t cost, int threads, Make make, Body body)
 #else
     const size_t thread = 0;
 #endif
-    while (thread < workers.size()) {
-      const int64_t first = __atomic_fetch_add(&next, grain, __ATOMIC_RELAXED);
-      if (first >= rows) break;
-      for (int64_t row = first; row < std::min(rows, first + grain); ++row) {
+    for (size_t i = 0; thread < shares.size() && i < shares.size();) {
+      Share& share = shares[(thread + i) % shares.size()];
+      const int64_t first = __atomic_fetch_add(&share.next, grain, __ATOMIC_RELAXED);
+      i += first >= share.end;
+      for (int64_t row = first; row < std::min(share.end, first + grain); ++row) {
         body(workers[thread], row);
       }
     }

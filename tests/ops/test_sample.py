@@ -107,6 +107,18 @@ def test_every_back_end_draws_the_same_tokens(backend, dtype, settings, monkeypa
     assert torch.equal(tokens, normfast.sample(logits, **arguments))
 
 
+@pytest.mark.parametrize("top_p", [1.0, 0.95, 0.5])
+def test_asking_for_logprobs_changes_no_token(backend, top_p, scaled):
+    # Without them a CPU weighs only some chunks. Flat ones meet its upper bound, spikes its lower.
+    rows = scaled(300, 2)
+    flat = (3 * torch.randn(rows, 20)).repeat_interleave(256, 1)
+    spikes = torch.randn_like(flat).masked_fill(torch.rand_like(flat) > 0.02, -inf)
+    logits = torch.cat([flat, spikes, flat.maximum(spikes + 6), 4 * torch.randn_like(flat)])
+    settings = {"top_p": top_p, "seeds": torch.arange(len(logits))}
+    tokens, _ = normfast.sample(logits, **settings, return_logprobs=True)
+    assert torch.equal(normfast.sample(logits, **settings), tokens)
+
+
 @pytest.mark.parametrize("vocab", [50_257, 262_144 + 259])
 def test_large_vocabularies_in_unaligned_rows(backend, vocab, monkeypatch):
     logits = (4 * torch.randn(2, vocab + 2)).bfloat16()[:, 1:-1]
