@@ -10,7 +10,7 @@
 namespace normfast::NORMFAST_ISA {
 namespace {
 
-float dot(const float* a, const float* b, int64_t n) {
+inline float dot(const float* a, const float* b, int64_t n) {
   Floats sums{};
   int64_t i = 0;
   for (; i + kLanes <= n; i += kLanes) sums += load(a + i) * load(b + i);
@@ -19,7 +19,7 @@ float dot(const float* a, const float* b, int64_t n) {
   return sum;
 }
 
-void add_scaled(float* to, const float* x, float scale, int64_t n) {
+inline void add_scaled(float* to, const float* x, float scale, int64_t n) {
   int64_t i = 0;
   for (; i + kLanes <= n; i += kLanes) store(to + i, load(to + i) + load(x + i) * scale);
   for (; i < n; ++i) to[i] += x[i] * scale;
@@ -42,9 +42,12 @@ void softmax(float* scores, int64_t n) {
 
 int64_t staged_width(const Matrix& cache) { return round_up(cache.cols, kLanes); }
 
-// `scratch` has room for a slot in fp32, and then for every head's scores.
+// `scratch` has room for a slot in fp32, and then for every head's scores. A Dim that is not 0 is
+// the heads' size, which unrolls their loops.
+template <int Dim>
 void attend(const AttentionArgs& args, int64_t row, float* scratch) {
-  const int64_t dim = args.dim, kv_heads = args.keys.cols / dim, group = args.heads / kv_heads;
+  const int64_t dim = Dim ? Dim : args.dim;
+  const int64_t kv_heads = args.keys.cols / dim, group = args.heads / kv_heads;
   const int64_t length = args.lengths[row], width = staged_width(args.keys);
   const int64_t n = args.window ? std::min(length, args.window) : length, pitch = n + kLanes;
   const int64_t* slots = args.slots + row * args.capacity + length - n;
@@ -82,7 +85,8 @@ void attend(const AttentionArgs& args, int64_t row, float* scratch) {
 void attention(const AttentionArgs& args, int threads) {
   const int64_t size = staged_width(args.keys) + args.heads * (args.capacity + kLanes);
   const auto make = [&] { return Buffer<float>(size); };
-  const auto body = [&](Buffer<float>& scratch, int64_t row) { attend(args, row, scratch.data()); };
+  const auto sized = args.dim == 64 ? attend<64> : args.dim == 128 ? attend<128> : attend<0>;
+  const auto body = [&](Buffer<float>& scratch, int64_t row) { sized(args, row, scratch.data()); };
   for_each_row(args.rows, args.heads * args.dim * args.capacity, threads, make, body);
 }
 

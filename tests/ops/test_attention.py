@@ -7,7 +7,7 @@ from normfast.ops.reference import Scoring
 
 
 @given(
-    dim=st.sampled_from([4, 20, 64]),
+    dim=st.sampled_from([4, 20, 64, 128]),
     kv_heads=st.sampled_from([1, 2, 4]),
     window=st.sampled_from([None, 1, 5]),
     softcap=st.sampled_from([None, 2.0]),
