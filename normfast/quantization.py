@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from normfast.arguments import require_choice
@@ -31,12 +32,33 @@ class Int8Linear(nn.Module):
             raise ValueError(f"an int8 model runs only on the CPU, and its input is on {x.device}")
         if x.shape[-1] != self.in_features:
             raise ValueError(f"the layer takes {self.in_features} inputs, got {x.shape[-1]}")
-        rows = x.detach().reshape(-1, self.in_features).float()
-        out = backend.select(x.device).linear_int8(rows, self.weight, self.bias)
+        out = self.product(x.detach().reshape(-1, self.in_features).float())
         return out.view(*x.shape[:-1], self.out_features).to(x.dtype)
+
+    def product(self, rows: Tensor) -> Tensor:
+        return backend.select(rows.device).linear_int8(rows, self.weight, self.bias)
 
     def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
         raise ValueError("an int8 model cannot be saved: save the one that it was made from")
+
+
+class Int8Head(Int8Linear):
+    """An output layer, whose rows have much in common and whose inputs differ greatly in size.
+
+    The rows' mean stays in fp32, and each input takes on the scale of its column. A few of GPT-2's
+    are hundreds of times the rest, and would otherwise magnify their weights' rounding error.
+    """
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        weight = weight.detach().float()
+        mean = weight.mean(0)
+        centred = weight - mean
+        spread = centred.abs().amax(0).clamp_(min=1e-30)
+        super().__init__(centred.div_(spread), bias)
+        self.mean, self.spread = mean, spread
+
+    def product(self, rows: Tensor) -> Tensor:
+        return super().product(rows * self.spread).add_((rows * self.mean).sum(1, keepdim=True))
 
 
 def is_quantized(model: nn.Module) -> bool:
@@ -58,11 +80,11 @@ def quantize(model: Model) -> Model:
     source: Any = model
     if hasattr(source, "merge_and_unload"):
         source = deepcopy(source).merge_and_unload()
-    copies = {
-        id(layer): Int8Linear(layer.weight.T if type(layer) is Conv1D else layer.weight, layer.bias)
-        for layer in source.modules()
-        if _gains(layer)
-    }
+    head = source.get_output_embeddings() if isinstance(source, PreTrainedModel) else None
+    copies = {}
+    for layer in filter(_gains, source.modules()):
+        weight = layer.weight.T if type(layer) is Conv1D else layer.weight
+        copies[id(layer)] = (Int8Head if layer is head else Int8Linear)(weight, layer.bias)
     copy: Model = deepcopy(source, copies)
     return copy.eval().requires_grad_(False)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import normfast
+from normfast.benchmarks.subject import Subject
 from normfast.quantization import Int8Linear, is_quantized
 from tests import tiny
 
@@ -39,6 +40,24 @@ def test_a_copy_is_near_its_model_and_runs_on_the_fast_loop(architecture):
     assert isinstance(small.lm_head, Int8Linear) and 0 < error(small, model) < 0.1
     settings = {"attention_mask": torch.ones_like(IDS), "max_new_tokens": 5, "num_beams": 2}
     assert torch.equal(normfast.generate(small, IDS, **settings), small.generate(IDS, **settings))
+
+
+def test_a_head_with_a_few_huge_inputs_keeps_its_distribution():
+    model, states = wide(), torch.randn(20, 64)
+    with torch.no_grad():  # as in GPT-2: such an input has nearly the same weight for every token
+        weight = model.lm_head.weight.normal_(0, 0.2)
+        weight[:, 7], weight[:, 9], states[:, 7] = 0.002 * weight[:, 7] - 0.3, 0.5, 200
+    torch.testing.assert_close(
+        normfast.quantize(model).lm_head(states), model.lm_head(states), atol=0.08, rtol=0
+    )
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_a_real_model_keeps_its_distribution(name):
+    subject = Subject(name)
+    exact, low = (x(subject.prompts(2, 128)).logits for x in (subject.model, subject.int8))
+    assert torch.kl_div(low.log_softmax(-1), exact.softmax(-1)).sum(-1).mean() < 0.02
 
 
 def test_an_adapter_is_merged():
