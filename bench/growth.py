@@ -6,7 +6,6 @@ Each size has a process of its own. Its memory is what the work and its inputs a
 """
 
 import multiprocessing
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -22,31 +21,30 @@ from normfast.settings import MODEL
 USUAL = {"rows": 64, "vocabulary": 50_257, "prompts": 8, "new tokens": 40}
 
 
-def work(subject: Subject | None, sizes: dict[str, int]) -> Callable[[], object]:
-    if subject is None:
+def work(subject: Subject | None, sizes: dict[str, int]) -> dict[str, Entry]:
+    if subject is None:  # the smaller logits fit in a cache, which a bare read shows
         logits = torch.randn(sizes["rows"], sizes["vocabulary"]).mul_(3)
-        return partial(normfast.sample, logits, top_p=0.95)
+        sample = partial(normfast.sample, logits, top_p=0.95)
+        return {"normfast": Entry(sample), "a bare read": Entry(partial(logits.amax, -1))}
     ids = subject.prompts(sizes["prompts"], 24)
     settings = dict.fromkeys(["min_new_tokens", "max_new_tokens"], sizes["new tokens"])
     settings |= {"do_sample": True, "top_p": 0.95, "top_k": 0, "pad_token_id": 0}
-    mask = torch.ones_like(ids)
-    return partial(normfast.generate, subject.model, ids, attention_mask=mask, **settings)
+    settings |= {"attention_mask": torch.ones_like(ids)}
+    return {"normfast": Entry(partial(normfast.generate, subject.model, ids, **settings))}
 
 
-def cost(name: str, factor: int) -> tuple[float, float]:
+def cost(name: str, factor: int) -> tuple[dict[str, float], float]:
     subject = Subject(MODEL) if name in ("prompts", "new tokens") else None
-    work(subject, dict.fromkeys(USUAL, 2))()  # loads the code, and pages the weights in
+    take_turns(work(subject, dict.fromkeys(USUAL, 2)), 1)  # loads the code and the weights
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts afresh
     before = peak_megabytes()
-    run = work(subject, USUAL | {name: factor * USUAL[name]})
-    return median(take_turns({name: Entry(run)}, 3)[name]), peak_megabytes() - before
+    seconds = take_turns(work(subject, USUAL | {name: factor * USUAL[name]}), 3 if subject else 30)
+    return {entry: median(times) for entry, times in seconds.items()}, peak_megabytes() - before
 
 
 if __name__ == "__main__":
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name, size in USUAL.items():
             (seconds, memory), larger = (pool.apply(cost, (name, factor)) for factor in (1, 10))
-            print(
-                f"{name}, {size:,} to {10 * size:,}: {larger[0] / seconds:.1f}× the time, "
-                f"and {memory:.0f} to {larger[1]:.0f} MB"
-            )
+            times = ", ".join(f"{x} {larger[0][x] / seconds[x]:.1f}× the time" for x in seconds)
+            print(f"{name}, {size:,} to {10 * size:,}: {times}; {memory:.0f} to {larger[1]:.0f} MB")

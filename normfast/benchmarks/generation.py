@@ -46,6 +46,10 @@ def _logprobs(subject: Subject, prompts: Tensor, new: Tensor) -> Tensor:
     return logprobs
 
 
+def mean_logprob(subject: Subject, prompts: Tensor, new: Tensor) -> float:
+    return float(_logprobs(subject, prompts, new).gather(-1, new[..., None]).mean())
+
+
 def _checker(
     subject: Subject, prompts: Tensor, settings: Mapping[str, Any], dtype: str
 ) -> Callable[[Tensor], bool]:
@@ -53,10 +57,10 @@ def _checker(
     outside, shortfall = _SLACK[dtype]
 
     def score(new: Tensor) -> float:
+        if "top_p" not in settings:
+            return mean_logprob(subject, prompts[:_CHECKED], new[:_CHECKED])
         logprobs = _logprobs(subject, prompts[:_CHECKED], new[:_CHECKED])
         chosen = logprobs.gather(-1, new[:_CHECKED, :, None])
-        if "top_p" not in settings:
-            return float(chosen.mean())
         above = (logprobs.exp() * (logprobs > chosen)).sum(-1)
         return float((above < settings["top_p"]).float().mean())
 
