@@ -43,15 +43,15 @@ class Batch:
         new_tokens: int,
         *,
         positions: int | None = None,
-        packed: bool = True,
+        read_together: int | None = None,
     ) -> None:
         """`positions` is the size of the model's position table, if it has one.
 
-        Unless `packed`, each prompt is read by itself, so that hooks see one sequence at a time.
+        `read_together` is the most prompts that one forward pass reads; by default, all.
         """
         self.cache = Cache(prompts, samples, new_tokens, decoder.device)
         self._decoder, self._samples = decoder, samples
-        self._positions, self._packed = positions, packed
+        self._positions, self._together = positions, read_together or len(prompts)
         self.static = decoder.device.type != "cpu"
         self._graphs = self.static and backend.candidates(decoder.device) and not decoder.hooked
         self._graph: Graphed | None = None
@@ -61,7 +61,7 @@ class Batch:
         cache, logits = self.cache, []
         self._require_room(slice(None))
         firsts = torch.arange(0, len(cache.table), self._samples, device=cache.table.device)
-        for rows in firsts.split(len(firsts) if self._packed else 1):
+        for rows in firsts.split(self._together):
             layout = Sequences(cache.table[rows], cache.lengths[rows], cache)
             last = cache.lengths[rows].cumsum(0) - 1
             logits.append(self._decoder(cache.tokens[layout.slots], layout, wanted=last))

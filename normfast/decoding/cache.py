@@ -5,6 +5,8 @@ from collections.abc import Hashable, Sequence
 import torch
 from torch import Tensor
 
+from normfast.ops import backend
+
 _RESERVED_STEPS = 1024  # a larger limit is seldom reached, so its memory is taken by doubling
 
 
@@ -14,6 +16,11 @@ def _extended(tensor: Tensor, dim: int, size: int) -> Tensor:
     larger = tensor.new_empty(shape)
     larger.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
     return larger
+
+
+def _room(states: Tensor, slots: int) -> Tensor:
+    shape = states.shape[1:]
+    return backend.select(states.device).empty(states, slots, shape.numel()).view(slots, *shape)
 
 
 class Cache:
@@ -66,7 +73,7 @@ class Cache:
     def write(self, layer: Hashable, slots: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
         """Store each of the [N, ...] `states` at [N] `slots`, and return all that the layer has."""
         if layer not in self.layers:
-            self.layers[layer] = tuple(x.new_empty(len(self.tokens), *x.shape[1:]) for x in states)
+            self.layers[layer] = tuple(_room(x, len(self.tokens)) for x in states)
         for stored, new in zip(self.layers[layer], states, strict=True):
             stored.index_copy_(0, slots, new)
         return self.layers[layer]

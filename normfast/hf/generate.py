@@ -29,6 +29,7 @@ _POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[1:-1]
 _INPUTS = ("inputs", "input_ids", "decoder_input_ids", "attention_mask", "position_ids")
 _CALLBACKS = ("logits_processor", "stopping_criteria")
 _STEERING = ("critics", "critic_weights", "best_of", "sentences")
+_PREFILL = 1024  # tokens in a pass on a CPU: more would be no faster, and take more memory
 
 
 class FallbackWarning(UserWarning):
@@ -60,9 +61,12 @@ def _start(model: Any, config: Any, ids: Tensor, inputs: Mapping[str, Any]) -> t
         return Seq2SeqBatch(decoder, starts, states, shown, copies, new, positions=positions), mask
     rows = zip(ids[::copies].cpu(), shown.cpu(), strict=True)
     prompts = [row[seen].tolist() for row, seen in rows]
-    return Batch(
-        decoder, prompts, copies, new, positions=positions, packed=not decoder.hooked
-    ), mask
+    together = None
+    if decoder.hooked:  # a hook may take the last position for a prompt's last token
+        together = 1
+    elif ids.is_cpu and ids.numel() > _PREFILL and not support.rope_follows_length(model):
+        together = max(1, _PREFILL // ids.shape[1])
+    return Batch(decoder, prompts, copies, new, positions=positions, read_together=together), mask
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,12 @@ def positions(model: Any) -> int | None:
     return config.max_position_embeddings if config.model_type in POSITION_TABLE else None
 
 
+def rope_follows_length(model: Any) -> bool:
+    """Whether the longest sequence in a forward pass sets the rotation of them all."""
+    kinds = (str(getattr(module, "rope_type", "")) for module in model.modules())
+    return any("dynamic" in kind or "longrope" in kind for kind in kinds)
+
+
 def call_faults(
     model: Any, arguments: Mapping[str, Any], setting: Callable[[str], Any]
 ) -> Iterator[str]:

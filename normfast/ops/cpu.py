@@ -17,7 +17,7 @@ _cpu = importlib.import_module("normfast._cpu")
 
 BUILDS = _cpu.supported()  # by instruction set, the widest last
 
-_HUGE = 16 << 20  # bytes; smaller blocks are recycled by malloc, and seldom fault
+_HUGE = 4_000_000  # bytes; a smaller block seldom holds a whole 2 MB page
 _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
 
 # A forked child has none of OpenMP's threads, and would wait for them for ever. So they are let go

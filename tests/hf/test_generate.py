@@ -218,6 +218,16 @@ def test_the_cache_grows(monkeypatch, beams):
         assert_same(model, **prompts(model), num_beams=beams, max_new_tokens=11, eos_token_id=None)
 
 
+@pytest.mark.parametrize("beams", [1, 3])
+@pytest.mark.parametrize("rope", ["default", "longrope"])
+def test_many_prompts_give_the_same_however_they_are_read(monkeypatch, beams, rope):
+    monkeypatch.setattr(inspect.getmodule(normfast.generate), "_PREFILL", 14)
+    rotation = {"rope_type": rope, "rope_theta": 100.0, "original_max_position_embeddings": 4}
+    rotation |= {"short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "factor": 32.0}
+    model = tiny.model("llama", vocab_size=VOCAB, rope_parameters=rotation)
+    assert_same(model, **prompts(model, (4, 3, 4, 2, 7)), num_beams=beams, max_new_tokens=5)
+
+
 def test_a_huge_limit_costs_nothing():
     model = small("llama")
     assert_same(model, **prompts(model), max_new_tokens=10**9, eos_token_id=list(range(20)))
