@@ -35,6 +35,8 @@ class Ranking {
         chunk_max_(chunks_),
         lane_max_(chunks_ * kLanes),
         staged_(int64_t{chunks_} * kChunk),
+        sifted_(chunks_),
+        runs_(chunks_ * (kChunk / 64)),
         logits_(vocab + kLanes),
         ids_(vocab + kLanes),
         masses_(vocab + kLanes) {}
@@ -61,6 +63,7 @@ class Ranking {
 #pragma GCC unroll 16
       for (int i = 0; i < kChunk; i += 2 * kLanes) {
         const Floats a = load_once(x + i), b = load_once(x + i + kLanes);
+        for (int j = 0; j < 2 * kLanes; j += 16) __builtin_prefetch(x + i + j + kAhead);
         top = NORMFAST_ISA::max(NORMFAST_ISA::max(a, b), top);
         nan |= unordered(a, b);
       }
@@ -154,6 +157,13 @@ class Ranking {
 
  private:
   static constexpr int kRadixBits = 11;
+  static constexpr int kAhead = 1024;  // floats: a page, at whose end the CPU's own prefetch stops
+
+  struct Run {
+    uint64_t found;
+    const float* logits;
+    int32_t first;
+  };
 
   struct Selection {
     float logit;
@@ -175,24 +185,32 @@ class Ranking {
     return {kth_largest(logits_.data(), n, k, 0, bound, max_), n};
   }
 
-  // Lists the tokens that reach `cutoff.logit` in order of id, then a vector of -inf.
+  // Lists the tokens that reach `cutoff.logit` in order of id, then a vector of -inf. They are few
+  // and scattered, so chunks and then runs of 64 are sifted with no branch to mispredict.
   int64_t list(Cutoff cutoff) {
-    float* logits = logits_.data();
-    int32_t* ids = ids_.data();
-    int64_t n = 0;
-    for (int c = 0; c < chunks_; ++c) {
-      if (chunk_max_[c] < cutoff.logit) continue;
-      for (int i = 0; i < kChunk; i += 64) {
-        const float* x = chunk_[c] + i;
+    int32_t *chunks = sifted_.data(), *ids = ids_.data();
+    Run* runs = runs_.data();
+    int live = 0, full = 0;
+    for (int c = 0; c < chunks_; ++c) chunks[live] = c, live += chunk_max_[c] >= cutoff.logit;
+    for (int i = 0; i < live; ++i) {
+#pragma GCC unroll 4
+      for (int first = 0; first < kChunk; first += 64) {
+        const float* x = chunk_[chunks[i]] + first;
         uint64_t found = 0;
         for (int j = 0; j < 64; j += kLanes) {
           found |= uint64_t{bits(load(x + j) >= cutoff.logit)} << j;
         }
-        for (; found; found &= found - 1) {
-          const int j = __builtin_ctzll(found);
-          logits[n] = x[j], ids[n++] = c * kChunk + i + j;
-        }
+        runs[full] = {found, x, chunks[i] * kChunk + first}, full += found != 0;
       }
+    }
+    float* logits = logits_.data();
+    int64_t n = 0;
+    for (int i = 0; i < full; ++i) {
+      auto [found, x, first] = runs[i];
+      do {
+        const int j = __builtin_ctzll(found);
+        logits[n] = x[j], ids[n++] = first + j;
+      } while (found &= found - 1);
     }
     store(logits + n, splat(-kInf)), store(ids + n, Ints{});
     listed_from_ = cutoff.logit;
@@ -230,6 +248,8 @@ class Ranking {
   float max_ = -kInf;
   Buffer<const float*> chunk_;
   Buffer<float> chunk_max_, lane_max_, staged_;
+  Buffer<int32_t> sifted_;
+  Buffer<Run> runs_;
   Buffer<float> logits_;  // the list: these three
   Buffer<int32_t> ids_;
   Buffer<double> masses_;
