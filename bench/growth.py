@@ -5,6 +5,7 @@
 Each size has a process of its own. Its memory is what the work and its inputs add at their peak.
 """
 
+import ctypes
 import multiprocessing
 from functools import partial
 from pathlib import Path
@@ -36,6 +37,7 @@ def work(subject: Subject | None, sizes: dict[str, int]) -> dict[str, Entry]:
 def cost(name: str, factor: int) -> tuple[dict[str, float], float]:
     subject = Subject(MODEL) if name in ("prompts", "new tokens") else None
     take_turns(work(subject, dict.fromkeys(USUAL, 2)), 1)  # loads the code and the weights
+    ctypes.CDLL(None).malloc_trim(0)  # or a small job would hide in the heap's free pages
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts afresh
     before = peak_megabytes()
     seconds = take_turns(work(subject, USUAL | {name: factor * USUAL[name]}), 3 if subject else 30)

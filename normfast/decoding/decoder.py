@@ -1,14 +1,15 @@
 """A transformers model's own forward pass, on normfast's attention and matrix products."""
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from normfast.decoding.attention import Layout, current_layout
-from normfast.decoding.gpt2 import FusedForward, is_plain
+from normfast.decoding import gpt2
+from normfast.decoding.attention import Layout, Step, current_layout
 from normfast.layers import is_hooked, twin
 from normfast.ops.reference import Scoring
 
@@ -56,10 +57,12 @@ class Decoder:
         self.model = twin(model, attention="normfast")
         self.device: torch.device = model.device
         self.hooked = is_hooked(model)
+        self._plain_gpt2 = False
         if model.config.model_type == "gpt2" and not self.hooked:
-            for own, double in zip(model.base_model.h, self.model.base_model.h, strict=True):
-                if is_plain(own):
-                    vars(double)["forward"] = FusedForward(double)
+            plain = list(map(gpt2.is_plain, model.base_model.h))
+            for block in compress(self.model.base_model.h, plain):
+                vars(block)["forward"] = gpt2.FusedForward(block)
+            self._plain_gpt2 = all(plain) and gpt2.has_plain_frame(model)
 
     def keep(self, block: nn.Module) -> None:
         """From now on, store the output of this block of the twin in the cache too."""
@@ -74,6 +77,11 @@ class Decoder:
     def __call__(self, tokens: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
         """A causal model's logits after tokens[wanted], or after all of the [N] `tokens`."""
         tokens = tokens.view(layout.positions.shape)
+        if self._plain_gpt2 and isinstance(layout, Step) and tokens.is_cpu and wanted is None:
+            logits: Tensor = in_layout(
+                layout, gpt2.step_logits, self.model, tokens, layout.positions
+            )
+            return logits
         return self.logits(
             layout,
             input_ids=tokens,

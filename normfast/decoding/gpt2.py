@@ -35,6 +35,26 @@ def is_plain(block: nn.Module) -> bool:
     )
 
 
+def has_plain_frame(model: Any) -> bool:
+    """Whether all that surrounds the blocks is what `step_logits` does."""
+    return all(
+        type(part).__name__ == name
+        and type(part).__module__.startswith("transformers.")
+        and "forward" not in vars(part)
+        for part, name in ((model, "GPT2LMHeadModel"), (model.base_model, "GPT2Model"))
+    )
+
+
+def step_logits(model: Any, tokens: Tensor, positions: Tensor) -> Tensor:
+    """[R, 1] tokens to [R, V]. For one row, transformers' masks and wrappers would add 3%."""
+    body = model.transformer
+    hidden = body.drop(body.wte(tokens) + body.wpe(positions))
+    for block in body.h:
+        hidden = block(hidden)
+    logits: Tensor = model.lm_head(body.ln_f(hidden[:, 0]))
+    return logits
+
+
 class _Weights(NamedTuple):
     arguments: tuple[Any, ...]  # as csrc's BlockArgs has them
     tensors: list[Tensor | None]  # which those addresses need alive

@@ -3,9 +3,12 @@
 import peft
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import normfast
+from normfast.decoding.decoder import Decoder
+from normfast.decoding.sampling import sample_completions
 from normfast.ops.cpu import BUILDS, Cpu
 from tests import tiny
 
@@ -73,6 +76,19 @@ def test_weights_that_were_replaced_between_calls_are_the_ones_used():
     weight = model.transformer.h[1].mlp.c_fc.weight
     weight.data = weight.data.flip(0)
     assert_as_transformers(model)
+
+
+def test_a_subclass_keeps_its_own_forward():
+    class Forbidding(transformers.GPT2LMHeadModel):
+        def forward(self, **inputs):
+            output = super().forward(**inputs)
+            output.logits[..., 3:] = -torch.inf
+            return output
+
+    decoder, seeds = Decoder(Forbidding(tiny.model().config).eval()), torch.arange(4)[None]
+    settings = {"max_new_tokens": 5, "temperature": 1.0, "vocab": tiny.VOCAB}
+    samples = sample_completions(decoder, [[5, 6]], seeds, stop=lambda _: None, **settings)
+    assert max(map(max, samples.ids)) < 3
 
 
 def with_a_hook(model):
