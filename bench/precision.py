@@ -5,6 +5,7 @@ python bench/precision.py DATA_FOLDER
 
 import sys
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.ao import quantization
 from torch.ao.nn.quantized import dynamic
+from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from normfast.benchmarks.subject import Subject
@@ -37,6 +39,21 @@ def torch_int8(model: Any) -> Any:
     return quantization.quantize_dynamic(model, config, inplace=True)
 
 
+def in_bf16(model: Any) -> Any:
+    """Its products are summed in fp32 and rounded, as bf16 hardware does, so any CPU will do."""
+
+    def product(layer: Any, x: Tensor) -> Tensor:
+        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+        bias = None if layer.bias is None else layer.bias.float()
+        return functional.linear(x.float(), weight.float(), bias).bfloat16()
+
+    model = deepcopy(model).bfloat16()
+    for layer in model.modules():
+        if isinstance(layer, Conv1D | nn.Linear):
+            layer.forward = partial(product, layer)
+    return model
+
+
 def perplexity(model: Any, windows: Tensor) -> float:
     return float(
         torch.stack([model(ids, labels=ids).loss for ids in windows[:, None]]).mean().exp()
@@ -57,9 +74,7 @@ if __name__ == "__main__":
     documents = subject.tokenizer(list(texts), verbose=False).input_ids
     windows = torch.tensor(cut_windows(documents, TOKENS, 0)[:WINDOWS])
     int8 = {"int8": subject.int8, "torch's int8": torch_int8(subject.model)}
-    floats = {"float32": subject.model}
-    if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # without it, bf16 takes many minutes
-        floats["bfloat16"] = deepcopy(subject.model).bfloat16()
+    floats = {"float32": subject.model, "bfloat16": in_bf16(subject.model)}
     for name, model in (floats | int8).items():
         print(f"{name}: perplexity {perplexity(model, windows):.2f}", flush=True)
     for rows in (1, 32):
