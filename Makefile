@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Each worker keeps all its threads, so that the kernels' threading is tested. Idle ones must sleep.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 NATIVE := $(shell find csrc tests -name "*.cpp" -o -name "*.h" -o -name "*.cu" -o -name "*.cuh")
 
 .PHONY: run test test-full lint format bench dist gpu-check
@@ -9,10 +11,10 @@ run: .venv/package
 	$(BIN)/normfast train $(ARGS)
 
 test: .venv/dev
-	$(BIN)/pytest -m "not full" $(ARGS)
+	$(PYTEST) -m "not full" $(ARGS)
 
 test-full: .venv/dev
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 lint: .venv/dev
 	$(BIN)/ruff check
