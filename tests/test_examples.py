@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -74,8 +73,6 @@ def run_command(line):
         arguments.append("--help")
     if arguments[:2] == ["ratings", "read"]:
         rate(arguments)
-    if "--output-dir" in arguments:
-        shutil.rmtree(arguments[arguments.index("--output-dir") + 1], ignore_errors=True)
     result = CliRunner().invoke(cli.app, arguments, catch_exceptions=False)
     assert not result.exit_code, f"{line}\n{result.output}"
 
