@@ -75,9 +75,9 @@ class Corpus:
     console: Console
 
     def _kept(
-        self, name: str, count: int, size: int, make: Callable[[slice], list[Trace]]
+        self, name: str, count: int, size: int, make: Callable[[slice], list[Trace]], tag: str = ""
     ) -> list[Trace]:
-        path, count = self.folder / "traces" / f"{name}.json", min(count, len(self.prompts))
+        path, count = self.folder / "traces" / f"{name}{tag}.json", min(count, len(self.prompts))
         traces: list[Trace] = _read(path)["traces"] if path.exists() else []
         while len(traces) < count:
             traces += make(slice(len(traces), min(len(traces) + size, count)))
@@ -90,10 +90,11 @@ class Corpus:
         """With each text's probability under those of `methods` that sample."""
         samplers = sorted((method for method in methods if method.is_random), key=str)
         return self._kept(
-            f"human-{storage.digest(list(map(str, samplers)))[:8]}",
+            "human",
             count,
             self.batch_size,
             lambda x: self.tracer.read(self.prompts[x], self.continuations[x], samplers, True),
+            tag=f"-{storage.digest(list(map(str, samplers)))[:8]}",
         )
 
     def written(self, method: Method, count: int) -> list[Trace]:

@@ -151,3 +151,9 @@ def test_bad_input_is_named_and_leaves_nothing(tmp_path, overrides, cause):
     with pytest.raises(ValueError, match=cause):
         study(tmp_path / "study", **overrides)
     assert not (tmp_path / "study").exists()
+
+
+def test_progress_names_each_row_as_the_table_does(tmp_path, capsys):
+    study(tmp_path, methods=["greedy"], progress=True)
+    lines = capsys.readouterr().err.splitlines()
+    assert {"human: 12 of 12 texts", "greedy: 12 of 12 texts"} <= set(lines)
