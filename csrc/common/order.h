@@ -49,7 +49,8 @@ NORMFAST_INLINE Cutoff looser(Cutoff a, Cutoff b) { return a < b ? b : a; }
 
 NORMFAST_INLINE Cutoff min_p_cutoff(float max, const Filters& filters) {
   if (filters.min_p == 0) return {};
-  const double edge = fmax(max + filters.temperature * log(filters.min_p), -FLT_MAX);
+  // Both are doubles, since fmax of mixed types is a template that only the host has.
+  const double edge = fmax(max + filters.temperature * log(filters.min_p), double{-FLT_MAX});
   return {float(edge) < edge ? nextafterf(float(edge), INFINITY) : float(edge)};
 }
 

@@ -9,3 +9,6 @@ enable_language(CUDA)
 
 pybind11_add_module(_cuda NO_EXTRAS ../bindings/cuda.cpp
   attention.cu beam_step.cu cross_entropy.cu ranking.cu sample.cu)
+
+# nvcc only warns of a kernel that calls a host function, and then leaves that code out.
+target_compile_options(_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--diag-error=20011,20013,20014,20015>")

@@ -19,16 +19,44 @@ from tests.gpu.emulation import CSRC, compile_for_host
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="built and emulated only on Linux")
 
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+def nvcc(*arguments):
+    """Compile with every warning as an error, and return what the compiler prints."""
+    command = ["nvcc", "-std=c++17", "--Werror=all-warnings", f"-I{CSRC}", *arguments]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+@needs_nvcc
+@pytest.mark.parametrize("source", sorted(CSRC.glob("cuda/*.cu")), ids=lambda path: path.name)
+def test_nvcc_prints_no_warning(tmp_path, source):
+    assert nvcc("-arch=sm_90", "-ptx", source, "-o", tmp_path / "out.ptx") == ""
+
+
+@needs_nvcc
+def test_the_samplers_ptx_takes_the_log_of_min_p(tmp_path):
+    nvcc("-arch=sm_90", "-ptx", "-lineinfo", CSRC / "cuda/sample.cu", "-o", tmp_path / "out.ptx")
+    ptx, source = (tmp_path / "out.ptx").read_text(), (CSRC / "common/order.h").read_text()
+    file = re.search(r'\.file\s+(\d+) ".*order\.h"', ptx)[1]
+    line = source[: source.index("log(filters.min_p)")].count("\n") + 1
+    for kernel in ("sample_kernel", "cutoff_kernel"):
+        (body,) = (x for x in ptx.split(".entry") if kernel in x.partition("\n")[0])
+        from_that_line = re.findall(rf"\.loc\s+{file} {line} .*?(?=\.loc)", body, re.DOTALL)
+        assert "fma.rn.f64" in "".join(from_that_line)
+
+
+@needs_nvcc
 @pytest.mark.full
 def test_it_builds_with_no_spills_and_imports_with_no_driver(tmp_path):
     sources = [CSRC / "bindings/cuda.cpp", *CSRC.glob("cuda/*.cu")]
-    includes = [f"-I{x}" for x in (CSRC, pybind11.get_include(), sysconfig.get_path("include"))]
+    includes = [f"-I{x}" for x in (pybind11.get_include(), sysconfig.get_path("include"))]
     targets = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (80, 90)]
-    flags = ["-std=c++17", "-shared", "-Xcompiler=-fPIC", "-Xptxas=-v", "--threads=0"]
-    command = ["nvcc", *flags, *targets, *includes, *sources, "-o", tmp_path / "_cuda.so"]
-    log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    flags = ["-shared", "-Xcompiler=-fPIC", "-Xptxas=-v", "--threads=0"]
+    log = nvcc(*flags, *targets, *includes, *sources, "-o", tmp_path / "_cuda.so")
+    assert "warning" not in log
     kernels = set(re.findall(r"\w+_kernel\b", "".join(map(Path.read_text, sources))))
     for kernel, sm in product(kernels, (80, 90)):
         assert re.search(f"Compiling entry function .*{kernel}.* for 'sm_{sm}'", log)
