@@ -6,7 +6,7 @@ import triton.language as tl
 from normfast._kernels.convert import FLT_MAX, INF
 
 
-@triton.jit(do_not_specialize=["capacity", "window"])
+@triton.jit
 def attention(
     queries: tl.tensor,
     keys: tl.tensor,

@@ -9,7 +9,7 @@ from normfast._kernels.ranking import CHUNK
 from normfast._kernels.sample import weigh
 
 
-@triton.jit(do_not_specialize=["normalize", "banned_count", "n"])
+@triton.jit
 def offer(
     logits: tl.tensor,
     row_stride: tl.tensor,
@@ -66,7 +66,7 @@ def offer(
         done += CHUNK
 
 
-@triton.jit(do_not_specialize=["n", "total", "count"])
+@triton.jit
 def merge(
     scores: tl.tensor,
     tokens: tl.tensor,

@@ -135,7 +135,7 @@ def draw_truncated(
     return token
 
 
-@triton.jit(do_not_specialize=["step"])
+@triton.jit
 def draw(
     logits: tl.tensor,
     row_stride: tl.tensor,
@@ -175,7 +175,7 @@ def draw(
         tl.store(logprobs + r, logprob)
 
 
-@triton.jit(do_not_specialize=["at_least"])
+@triton.jit
 def find_cutoff(
     logits: tl.tensor,
     row_stride: tl.tensor,

@@ -1,5 +1,6 @@
 """The Triton back end: grids and scratch memory for the programs in kernels/."""
 
+import functools
 import importlib
 from typing import Any
 
@@ -16,13 +17,36 @@ ranking, sample, beam_step, cross_entropy, attention = (
     for name in ("ranking", "sample", "beam_step", "cross_entropy", "attention")
 )
 
-_TILE = 16  # chunks that a program reads at once
+# These suit real vocabularies. A tiny one uses them too, so the tests run the code that users do.
+_TILE = 16  # chunks that a ranking program reads at once
+_BLOCK = 8192  # logits that the loss reads at once
+
+# The arguments that must all be multiples of 16 for a kernel to use vector loads and stores.
+_LAYOUT = {"logits", "row_stride", "vocab", "out", "grad", "grad_stride", "keys", "values", "dim"}
+
+
+@functools.cache
+def _specialized(kernel: Any, aligned: bool) -> Any:
+    names = {"col_stride", *(_LAYOUT if aligned else ())}
+    names |= set(filter(str.isupper, kernel.arg_names))  # the compile-time constants
+    return triton.jit(kernel.fn, do_not_specialize=[x for x in kernel.arg_names if x not in names])
+
+
+def _variant(kernel: Any, arguments: tuple[Any, ...]) -> Any:
+    """`kernel`, to be compiled either for a layout that is aligned throughout, or for any layout.
+
+    Left to itself, Triton compiles again for every mix of its arguments' alignments, and the
+    sampler takes seconds to compile.
+    """
+    layout = (x for name, x in zip(kernel.arg_names, arguments, strict=False) if name in _LAYOUT)
+    numbers = (x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in layout)
+    return _specialized(kernel, not any(x % 16 for x in numbers))
 
 
 def _launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     if programs:
         with torch.cuda.device(arguments[0].get_device()):
-            kernel[(programs,)](*arguments, **options)
+            _variant(kernel, arguments)[(programs,)](*arguments, **options)
 
 
 class _Rows:
@@ -31,19 +55,17 @@ class _Rows:
     def __init__(self, logits: Tensor, filters: Filters) -> None:
         self._rows, vocab = logits.shape
         chunks = triton.cdiv(vocab, CHUNK)
-        self._tile = min(_TILE, triton.next_power_of_2(chunks))
-        self._tiles = triton.cdiv(chunks, self._tile)
+        self._tiles = triton.cdiv(chunks, _TILE)
         scratch = logits.new_empty(self._rows, 4, chunks, dtype=torch.float32)
         self._common = (logits, *logits.stride(), vocab, scratch, filters.per_row, *filters.shared)
         self.by_tile(ranking.summarize)
 
     def by_tile(self, kernel: Any, *arguments: Any) -> None:
-        options = {"TILE": self._tile, "num_warps": min(8, self._tile)}
-        _launch(kernel, self._rows * self._tiles, *self._common, *arguments, **options)
+        programs = self._rows * self._tiles
+        _launch(kernel, programs, *self._common, *arguments, TILE=_TILE, num_warps=8)
 
     def by_row(self, kernel: Any, *arguments: Any) -> None:
-        options = {"TILE": self._tile, "num_warps": self._tile}
-        _launch(kernel, self._rows, *self._common, *arguments, **options)
+        _launch(kernel, self._rows, *self._common, *arguments, TILE=_TILE, num_warps=16)
 
 
 class Triton(Fused):
@@ -95,15 +117,14 @@ class Triton(Fused):
         scales: Tensor | None,
         grad: Tensor | None,
     ) -> None:
-        block = min(8192, max(256, triton.next_power_of_2(logits.shape[1])))
         _launch(
             cross_entropy.cross_entropy,
             len(logits),
             *(logits, *logits.stride(), logits.shape[1]),
             *(targets, float(temperature), normalizers, losses, scales, grad),
             0 if grad is None else grad.stride(0),
-            BLOCK=block,
-            num_warps=max(1, block // 512),
+            BLOCK=_BLOCK,
+            num_warps=16,
         )
 
     def _attend(

@@ -1,7 +1,8 @@
 """Every launch that the Triton back end makes, compiled for a GPU that is not there."""
 
 import re
-from types import SimpleNamespace
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -16,20 +17,15 @@ triton = pytest.importorskip("triton")
 @pytest.fixture(params=[80, 90], ids="sm_{}".format)
 def compiled(request, monkeypatch):
     """The kernels that have been launched, which are compiled for those arguments and not run."""
-    from triton.backends.compiler import GPUTarget
-
     from normfast.ops import triton as backend
+    from tests.gpu.triton_variants import absent_gpu
 
-    driver = SimpleNamespace(
-        get_current_device=lambda: request.param,  # Triton keeps a cache for each device
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", request.param, 32),
-    )
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(triton.runtime.driver, "_active", absent_gpu(request.param))
     kernels = []
 
     def launch(kernel, programs, *arguments, **options):
-        kernels.append(kernel.warmup(*arguments, grid=(programs,), **options))
+        variant = backend._variant(kernel, arguments)
+        kernels.append(variant.warmup(*arguments, grid=(programs,), **options))
         assert f".target sm_{request.param}" in kernels[-1].asm["ptx"] and kernels[-1].asm["cubin"]
 
     monkeypatch.setattr(backend, "_launch", launch)
@@ -61,7 +57,7 @@ def launch_all(logits, extras):
         pytest.param(torch.float32, 50_257, True, marks=pytest.mark.full),
         pytest.param(torch.float16, 601, True, marks=pytest.mark.full),
         pytest.param(torch.float32, 2, False, marks=pytest.mark.full),
-        pytest.param(torch.bfloat16, 1, True, marks=pytest.mark.full),  # Triton makes 1 a constant
+        pytest.param(torch.bfloat16, 1, True, marks=pytest.mark.full),
     ],
     ids=str,
 )
@@ -70,3 +66,20 @@ def test_every_kernel_compiles(compiled, dtype, vocab, extras):
     source = "".join(path.read_text() for path in ROOT.glob("kernels/*.py"))
     programs = re.findall(r"^def (\w+)\(\n(?:.+\n)+?\) -> None:", source, re.MULTILINE)
     assert {kernel.name for kernel in compiled} == set(programs)
+
+
+def test_aligned_logits_are_read_16_bytes_at_a_time(compiled):
+    from normfast.ops.triton import Triton
+
+    logits = torch.empty(2, 128_256, dtype=torch.bfloat16)
+    Triton().cross_entropy_into_grad(logits, torch.arange(2), torch.ones(2), 1.0)
+    assert all(re.search(rf"{x}\.global\.v4\.b32", compiled[0].asm["ptx"]) for x in ("ld", "st"))
+
+
+@pytest.mark.full
+def test_the_suite_needs_few_variants():
+    """`make gpu-check` has to compile them all."""
+    arguments = ["-p", "tests.gpu.triton_variants", "tests/ops", "--backend=baseline"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "not full", *arguments]
+    output = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert 8 <= int(re.search(r"(\d+) Triton variants", output)[1]) <= 200
