@@ -43,7 +43,7 @@ dist:
 
 # With the packages that $(PYTHON) has, since a GPU machine may be offline.
 gpu-check:
-	$(PYTHON) bench/gpu/check.py $(or $(OUTPUT_DIR),build/gpu-check)
+	$(PYTHON) bench/gpu/check.py $(or $(OUTPUT_DIR),build/gpu-check) $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -16,6 +16,15 @@ def pytest_addoption(parser):
     add("--device", default="cpu", choices=["cpu", "cuda", "pretend"], help="where tensors live")
     add("--backend", action="append", help="run only the conformance suite, on these back ends")
     add("--effort", type=float, default=1.0, help="scales the suite's draws, rows and examples")
+    add("--instant-tracebacks", action="store_true", help="print each as soon as its test fails")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.failed and item.config.option.instant_tracebacks:
+        item.config.get_terminal_writer().write(f"\n{report.longreprtext}\n", flush=True)
+    return report
 
 
 def pytest_configure(config):

@@ -1,29 +1,37 @@
 """`make gpu-check`: build, test and time the GPU back ends, offline, within ten minutes.
 
-    python bench/gpu/check.py OUTPUT_DIR
-
-It uses the packages at hand, and writes table.md and log.txt. A stage that runs out of time is
-stopped, and the table says so.
+It uses the packages at hand. Each stage writes to its own file under OUTPUT_DIR/logs as it runs,
+and table.md is written again whenever one starts or ends, so a check that is cut short still
+leaves what it found. A stage that runs out of time is stopped, and the table says so.
 """
 
+import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
+from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 ROOT = Path(__file__).parents[2]
-BUILD_BY, TEST_BY, TIME_BY = 150, 380, 570  # seconds from the start
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "not full", "--device=cuda"]
+PYTEST = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-m", "not full"]
+PYTEST += ["--instant-tracebacks", "--no-summary"]
+DTYPES = ("bf16", "fp32", "fp16")
+# The conformance suite in parts, so that several processes share Triton's compiling.
+OPS = {f"ops in {dtype}": dtype for dtype in DTYPES}
+OPS |= {f"{op} on any layout": f"test_fuzz and test_{op}" for op in ("sampling", "beam", "loss")}
+OPS["other ops"] = "not " + " and not ".join(f"({keywords})" for keywords in OPS.values())
+REHEARSAL_SECONDS = 3600
 
 
 class Stage(NamedTuple):
@@ -31,86 +39,135 @@ class Stage(NamedTuple):
     environment: Mapping[str, str] = {}
 
 
-class Outcome(NamedTuple):
-    verdict: str
-    output: str
+class Phase(NamedTuple):
+    stages: dict[str, Stage]
+    deadline: float  # in seconds from the start of the check
+    parallel: bool
 
 
-def run(stage: Stage, deadline: float) -> Outcome:
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", **stage.environment}
-    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), *sys.path[1:]])
+def run(stage: Stage, log: Path, deadline: float) -> str:
+    """Run a stage with its output in `log`, and return its verdict."""
+    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
+    environment |= {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path[1:]]), **stage.environment}
     if not shutil.which(stage.command[0]):
-        return Outcome("not installed", "")
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        return "not installed"
+    if time.monotonic() >= deadline:
+        return "OUT OF TIME"
+    with log.open("wb") as file:
         process = subprocess.Popen(
-            stage.command, cwd=ROOT, env=environment, stdout=log, stderr=log, process_group=0
+            stage.command, cwd=ROOT, env=environment, stdout=file, stderr=file, process_group=0
         )
-        try:
-            verdict = "FAILED" if process.wait(max(0, deadline - time.monotonic())) else "passed"
-        except subprocess.TimeoutExpired:
+    try:
+        return "FAILED" if process.wait(deadline - time.monotonic()) else "passed"
+    except subprocess.TimeoutExpired:
+        return "OUT OF TIME"
+    finally:
+        if process.poll() is None:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            verdict = "OUT OF TIME"
-        log.seek(0)
-        return Outcome(verdict, log.read())
 
 
-def tests() -> dict[str, Stage]:
+def tests(rehearse: bool) -> dict[str, Stage]:
+    """The most telling come first, in case there are fewer cores than stages."""
     stages = {"normfast info --check": Stage([sys.executable, "-m", "normfast", "info", "--check"])}
+    on_device = [*PYTEST, "--device=pretend" if rehearse else "--device=cuda"]
+    loops = [*on_device, "tests/gpu/test_loops.py", "tests/gpu/test_steering.py"]
     for name in ("cuda", "triton"):
-        chosen = [*PYTEST, f"--backend={name}"]
-        for dtype in ("fp32", "fp16", "bf16"):  # apart, since Triton compiles for each
-            stages[f"{name}: ops in {dtype}"] = Stage([*chosen, "tests/ops", "-k", dtype])
-        rest = "not fp32 and not fp16 and not bf16"
-        stages[f"{name}: other ops"] = Stage([*chosen, "tests/ops", "-k", rest])
-        stages[f"{name}: graphs and streams"] = Stage([*chosen, "tests/gpu/test_launches.py"])
-        loops = [*PYTEST, "tests/gpu/test_loops.py", "tests/gpu/test_steering.py"]
-        stages[f"{name}: generate and train"] = Stage(loops, {"NORMFAST_BACKEND": name})
-    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "kns=normfast"]
-    suite = [*PYTEST, "tests/ops", "--backend=cuda", "--effort=0.001"]
-    exact_bounds = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    stages["compute-sanitizer memcheck"] = Stage([*sanitizer, *suite], exact_bounds)
-    for tool in ("racecheck", "synccheck"):
-        command = [*sanitizer, f"--tool={tool}", *suite, "-k", "bf16"]
-        stages[f"compute-sanitizer {tool}"] = Stage(command)
+        if name == "cuda" or not rehearse:  # Triton's interpreter cannot run on the pretend GPU
+            stages[f"{name}: generate and train"] = Stage(loops, {"NORMFAST_BACKEND": name})
+            launches = [*on_device, f"--backend={name}", "tests/gpu/test_launches.py"]
+            stages[f"{name}: graphs and streams"] = Stage(launches)
+        suite = [*PYTEST, "--effort=0.001"] if rehearse else on_device
+        for part, keywords in OPS.items():
+            command = [*suite, f"--backend={name}", "tests/ops", "-k", keywords]
+            stages[f"{name}: {part}"] = Stage(command)
     return stages
 
 
-def main(folder: Path) -> bool:
-    start = time.monotonic()
-    build = Stage([sys.executable, "setup.py", "build_ext", "--inplace"])
-    outcomes = {"build": run(build, start + BUILD_BY)}
-    stages = tests()
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        shared = (
-            s._replace(environment={"OMP_NUM_THREADS": "1", **s.environment})
-            for s in stages.values()
-        )
-        outcomes |= zip(stages, pool.map(lambda s: run(s, start + TEST_BY), shared), strict=True)
-    timings = []
-    for part in ("sampling", "loss", "generate"):
-        done = run(Stage([sys.executable, "bench/gpu/speed.py", part]), start + TIME_BY)
-        outcomes[f"timing: {part}"] = done
-        timings += [line for line in done.output.splitlines() if line.startswith("| ")]
+def timings(rehearse: bool) -> dict[str, Stage]:
+    tiny = [*PYTEST, "--device=pretend", "tests/gpu/test_speed.py", "-k"]
+    command = tiny if rehearse else [sys.executable, "bench/gpu/speed.py"]
+    return {f"timing: {x}": Stage([*command, x]) for x in ("sampling", "generate", "loss")}
 
-    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "triton"))
-    table = [
-        *(f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, {versions}", ""),
-        *("| Check | Result |", "| --- | --- |"),
-        *(f"| {name} | {outcome.verdict} |" for name, outcome in outcomes.items()),
-        *("", "| Work, in bf16 | By | Time | Over the first |", "| --- | --- | --- | --- |"),
-        *timings,
+
+def sanitizers() -> dict[str, Stage]:
+    sanitizer = ["compute-sanitizer", "--error-exitcode=1", "--kernel-name", "kns=normfast"]
+    suite = [*PYTEST, "--device=cuda", "tests/ops", "--backend=cuda", "--effort=0.001"]
+    exact_bounds = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    stages = {}
+    for part, keywords in OPS.items():
+        stages[f"memcheck: {part}"] = Stage([*sanitizer, *suite, "-k", keywords], exact_bounds)
+    for tool in ("racecheck", "synccheck"):
+        stages[tool] = Stage([*sanitizer, f"--tool={tool}", *suite, "-k", "bf16"])
+    return stages
+
+
+def phases(rehearse: bool) -> list[Phase]:
+    build = {"build": Stage([sys.executable, "setup.py", "build_ext", "--inplace"])}
+    planned = [
+        Phase(build, 150, parallel=False),
+        Phase(tests(rehearse), 350, parallel=True),
+        Phase(timings(rehearse), 470, parallel=False),
     ]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "log.txt").write_text("".join(f"## {k}\n{v.output}\n" for k, v in outcomes.items()))
-    (folder / "table.md").write_text("\n".join(table) + "\n", encoding="utf-8")
-    print(*table, f"\nThis table and the log are in {folder}", sep="\n")
-    return all(outcome.verdict in ("passed", "not installed") for outcome in outcomes.values())
+    if rehearse:
+        return [phase._replace(deadline=REHEARSAL_SECONDS) for phase in planned]
+    return [*planned, Phase(sanitizers(), 570, parallel=True)]
+
+
+class Table:
+    """Every stage's verdict, and the timings so far, in `folder`/table.md."""
+
+    def __init__(self, folder: Path, title: str, stages: Sequence[str]) -> None:
+        self.path, self._title, self._lock = folder / "table.md", title, threading.Lock()
+        self.verdicts = dict.fromkeys(stages, "NOT RUN")
+        self.logs = {x: folder / "logs" / (re.sub(r"\W+", "-", x) + ".txt") for x in stages}
+        (folder / "logs").mkdir(parents=True, exist_ok=True)
+        for log in self.logs.values():
+            log.write_text("")
+
+    def record(self, stage: str, verdict: str) -> None:
+        with self._lock:
+            self.verdicts[stage] = verdict
+            timed = (log for name, log in self.logs.items() if name.startswith("timing"))
+            output = "\n".join(log.read_text("utf-8", errors="replace") for log in timed)
+            lines = [
+                *(self._title, "", "| Check | Result |", "| --- | --- |"),
+                *(f"| {name} | {result} |" for name, result in self.verdicts.items()),
+                *("", "| Work, in bf16 | By | Time | Over the first |", "| --- " * 4 + "|"),
+                *(line for line in output.splitlines() if line.startswith("| ")),
+            ]
+            draft = self.path.with_suffix(".partial")
+            draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
+            draft.replace(self.path)
+
+
+def main(folder: Path, rehearse: bool = False) -> bool:
+    start, planned = time.monotonic(), phases(rehearse)
+    device = "A rehearsal with no GPU" if rehearse else torch.cuda.get_device_name()
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "triton"))
+    names = [name for phase in planned for name in phase.stages]
+    table = Table(folder, f"{device}, CUDA {torch.version.cuda}, {versions}", names)
+
+    def perform(name: str, phase: Phase) -> None:
+        stage = phase.stages[name]
+        if phase.parallel:
+            stage = stage._replace(environment={"OMP_NUM_THREADS": "1", **stage.environment})
+        table.record(name, "STARTED")
+        table.record(name, run(stage, table.logs[name], start + phase.deadline))
+        print(f"{time.monotonic() - start:4.0f} s  {name}: {table.verdicts[name]}", flush=True)
+
+    for phase in planned:
+        with ThreadPoolExecutor(os.cpu_count() if phase.parallel else 1) as pool:
+            list(pool.map(perform, phase.stages, repeat(phase)))
+    print(f"\n{table.path.read_text('utf-8')}\nThis table and the logs are in {folder}")
+    return set(table.verdicts.values()) <= {"passed", "not installed"}
 
 
 if __name__ == "__main__":
-    if not torch.cuda.is_available():
-        sys.exit(
-            "Error: torch finds no CUDA GPU. `make test` covers what can be tested without one"
-        )
-    sys.exit(not main(Path(sys.argv[1])))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("output_dir", type=Path)
+    parser.add_argument("--rehearse", action="store_true", help="run on the stand-ins for a GPU")
+    options = parser.parse_args()
+    if not options.rehearse and not torch.cuda.is_available():
+        sys.exit("Error: torch finds no CUDA GPU. To rehearse without one, add ARGS=--rehearse")
+    sys.exit(not main(options.output_dir, options.rehearse))

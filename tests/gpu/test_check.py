@@ -3,31 +3,64 @@
 import sys
 import time
 
+import pytest
 import torch
 
 from bench.gpu import check
 
 
-def test_a_stage_passes_fails_runs_out_of_time_or_is_absent():
+def test_a_stage_passes_fails_runs_out_of_time_or_is_absent(tmp_path):
+    log = tmp_path / "log.txt"
+
     def run(code, seconds=60):
-        return check.run(check.Stage([sys.executable, "-uc", code]), time.monotonic() + seconds)
+        stage = check.Stage([sys.executable, "-c", code])
+        return check.run(stage, log, time.monotonic() + seconds), log.read_text()
 
     assert run("print('fine')") == ("passed", "fine\n")
     assert run("exit('no')") == ("FAILED", "no\n")
-    assert run("import time; time.sleep(600)", 0.1).verdict == "OUT OF TIME"
-    assert check.run(check.Stage(["no-such-program"]), 0).verdict == "not installed"
+    assert run("import time; time.sleep(600)", 0.1)[0] == "OUT OF TIME"
+    assert check.run(check.Stage(["no-such-program"]), log, 0) == "not installed"
 
 
-def test_a_failure_is_in_the_table_and_the_timings_still_are(monkeypatch, tmp_path):
-    def run(stage, _):
-        failed = "--tool=racecheck" in stage.command
-        return check.Outcome("FAILED" if failed else "passed", f"noise\n| {stage.command[-1]} |\n")
+def test_a_traceback_is_in_the_log_though_pytest_is_killed(tmp_path):
+    (tmp_path / "test_two.py").write_text(
+        "import os\ndef test_fails(): raise KeyError('the ' + 'cause')\n"
+        "def test_is_killed(): os.kill(os.getpid(), 9)\n"
+    )
+    stage = check.Stage([*check.PYTEST, "-p", "tests.conftest", str(tmp_path / "test_two.py")])
+    assert check.run(stage, tmp_path / "log.txt", time.monotonic() + 120) == "FAILED"
+    log = (tmp_path / "log.txt").read_text()
+    assert "KeyError: 'the cause'" in log and log.rstrip().endswith("test_is_killed")
 
-    monkeypatch.setattr(check, "run", run)
+
+@pytest.fixture
+def stand_in(monkeypatch):
     monkeypatch.setattr(check, "version", lambda _: "1")
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A GPU")
+    return lambda run: monkeypatch.setattr(check, "run", run)
+
+
+def test_a_failure_is_in_the_table_and_the_timings_still_are(stand_in, tmp_path):
+    @stand_in
+    def _(stage, log, deadline):
+        log.write_text(f"noise\n| {stage.command[-1]} |\n")
+        return "FAILED" if "--tool=racecheck" in stage.command else "passed"
+
     assert not check.main(tmp_path)
     table = (tmp_path / "table.md").read_text()
-    assert "| compute-sanitizer racecheck | FAILED |" in table and "noise" not in table
-    assert table.endswith("| sampling |\n| loss |\n| generate |\n")
-    assert "noise" in (tmp_path / "log.txt").read_text()
+    assert "| racecheck | FAILED |" in table and "noise" not in table
+    assert table.endswith("| sampling |\n| generate |\n| loss |\n")
+    assert "noise" in (tmp_path / "logs/racecheck.txt").read_text()
+
+
+def test_the_table_is_on_disk_while_a_stage_runs(stand_in, tmp_path):
+    tables = {}
+
+    @stand_in
+    def _(stage, log, deadline):
+        tables[log.stem] = (tmp_path / "table.md").read_text()
+        return "passed"
+
+    assert check.main(tmp_path)
+    for row in ("triton: other ops | passed", "timing: sampling | STARTED", "racecheck | NOT RUN"):
+        assert f"| {row} |" in tables["timing-sampling"]

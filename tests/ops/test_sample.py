@@ -68,7 +68,8 @@ def test_the_kept_set_is_that_of_a_sort_and_draws_stay_in_it(backend, dtype, pro
     logits, settings = problem[0].to(dtype), problem[1]
     expected = torch.stack([torch.tensor(distribution(row, **settings)[1]) for row in logits])
     filtered = normfast.filter_logits(logits, **settings)
-    scaled = (logits.float() / (settings["temperature"] or 1)).to(dtype)
+    # On the CPU, since torch on CUDA multiplies by a scalar's reciprocal, which rounds twice.
+    scaled = (logits.cpu().float() / (settings["temperature"] or 1)).to(logits)
     assert torch.equal(filtered, scaled.where(expected, -inf))
     assert expected.gather(1, normfast.sample(logits, **settings)[:, None]).all()
 
