@@ -21,12 +21,13 @@ import pandas as pd
 import torch
 
 import normfast
-from normfast import metrics, pretrained
+from normfast import metrics
 from normfast.critics.readers import Entailment
 from normfast.data.prompts import load_prompts
 from normfast.data.tables import read_rows
 from normfast.metrics import classification, intervals
 from normfast.metrics.diversity import ngrams
+from normfast.models.load import load_causal, load_tokenizer
 from normfast.settings import MODEL
 from normfast.train import guards
 from normfast.train.evaluation import compare_shares
@@ -50,7 +51,7 @@ class Written(NamedTuple):
 
 class Bench:
     def __init__(self, prompts: Sequence[str], **shared: Any) -> None:
-        self.model, self.tokenizer = pretrained.load_causal(MODEL, None, None)
+        self.model, self.tokenizer = load_causal(MODEL, None, None)
         self.tokenizer.pad_token, self.tokenizer.padding_side = self.tokenizer.eos_token, "left"
         self._prompts, self._shared = list(map(str, prompts)), shared
         # After a full stop, distilgpt2's likeliest text is blank lines without end.
@@ -138,9 +139,7 @@ def norms(data: Path, tuned: str, second_judge: str, split: str = "test") -> Res
 
     plain = bench.write(**SAMPLING)
     yield compared("best of 8", plain, bench.write(critics=critics, best_of=8, **SAMPLING))
-    yield compared(
-        "tuned", plain, bench.write(pretrained.load_causal(tuned, None, None)[0], **SAMPLING)
-    )
+    yield compared("tuned", plain, bench.write(load_causal(tuned, None, None)[0], **SAMPLING))
     silent = bench.write(critics=critics, critic_weights={"norms": 0}, **SEARCH)
     yield compared("search", silent, bench.write(critics=critics, **SEARCH))
 
@@ -149,7 +148,7 @@ def entailment(data: Path) -> Results:
     """Whether the critic tells neutral pairs from the others, in revised SNLI."""
     rows = read_rows(data / "nli/snli_cad_test.jsonl", [["premise"], ["hypothesis"], ["relation"]])
     rows = [row.values for row in rows[:1000]]
-    scores = Entailment(pretrained.load_tokenizer(MODEL)).neutrality([row[:2] for row in rows])
+    scores = Entailment(load_tokenizer(MODEL)).neutrality([row[:2] for row in rows])
     yield classification.summary(np.exp(scores), [row[2] == "neutral" for row in rows])
 
 

@@ -10,12 +10,17 @@ from transformers.pytorch_utils import Conv1D
 
 from normfast.arguments import require_choice
 from normfast.devices import Device, choose_device
+from normfast.models import adapters
 from normfast.ops import backend
 from normfast.ops.int8 import PANEL, Int8Weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
 DTYPES = ("float32", "bfloat16", "float16", "int8")
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> None:
+    raise ValueError("an int8 model cannot be saved: save the one that it was made from")
 
 
 class Int8Linear(nn.Module):
@@ -39,7 +44,7 @@ class Int8Linear(nn.Module):
         return backend.select(rows.device).linear_int8(rows, self.weight, self.bias)
 
     def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
-        raise ValueError("an int8 model cannot be saved: save the one that it was made from")
+        _refuse_to_save()
 
 
 class Int8Head(Int8Linear):
@@ -77,15 +82,15 @@ def quantize(model: Model) -> Model:
     """
     if devices := {x.device for x in model.parameters() if not x.is_cpu}:
         raise ValueError(f"int8 runs only on the CPU, and the model is on {devices.pop()}")
-    source: Any = model
-    if hasattr(source, "merge_and_unload"):
-        source = deepcopy(source).merge_and_unload()
+    source: Any = adapters.merged(model) if adapters.has_adapter(model) else model
     head = source.get_output_embeddings() if isinstance(source, PreTrainedModel) else None
     copies = {}
     for layer in filter(_gains, source.modules()):
         weight = layer.weight.T if type(layer) is Conv1D else layer.weight
         copies[id(layer)] = (Int8Head if layer is head else Int8Linear)(weight, layer.bias)
     copy: Model = deepcopy(source, copies)
+    if copies and isinstance(copy, PreTrainedModel):  # it would write its configs, and then fail
+        vars(copy)["save_pretrained"] = _refuse_to_save
     return copy.eval().requires_grad_(False)
 
 

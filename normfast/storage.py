@@ -4,10 +4,11 @@ import errno
 import hashlib
 import json
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,11 @@ def atomic(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
             yield draft
         except SafetensorError as error:  # a full disk, say
             raise OSError(f"could not write {path}: {error}") from error
+        (probe := Path(scratch, ".mode")).touch()  # safetensors ignores the umask
         for written in (draft, *draft.rglob("*")):
+            if written.is_file():
+                with suppress(OSError):  # some file systems have no modes
+                    shutil.copymode(probe, written)
             _flush(written)
         if replace_folder and path.is_dir():
             path.rename(Path(scratch) / ".old")
@@ -73,14 +78,32 @@ def atomic(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
 
 
 @contextmanager
-def exclusively(folder: Path, work: str) -> Iterator[None]:
-    """Be the one process that writes to `folder`."""
+def exclusively(path: Path, work: str, lock_file: Path | None = None) -> Iterator[None]:
+    """Be the one process that writes to `path`, a folder unless its `lock_file` is named."""
     try:
-        lock = filelock.FileLock(folder / ".lock").acquire(blocking=False)
+        lock = filelock.FileLock(lock_file or path / ".lock").acquire(blocking=False)
     except filelock.Timeout:
-        raise FileExistsError(f"{folder} is in use by a {work} that is still going") from None
+        raise FileExistsError(f"{path} is in use by a {work} that is still going") from None
     with lock:
         yield
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """As `atomic`, for a file that must not exist, and that no other command may then claim."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock_file = path.with_name(f".{path.name}.lock")
+    with exclusively(path, "command", lock_file):
+        try:
+            if path.exists():
+                raise FileExistsError(f"{path} exists: choose another --output")
+            with atomic(path) as draft:
+                yield draft
+                if path.exists():
+                    kept = draft.replace(path.with_stem(f"{path.stem}-{secrets.token_hex(4)}"))
+                    raise FileExistsError(f"{path} was made meanwhile. See {kept} instead")
+        finally:
+            lock_file.unlink(missing_ok=True)
 
 
 def digest(value: object) -> str:

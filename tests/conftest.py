@@ -1,4 +1,7 @@
 import os
+import signal
+import sys
+import warnings
 from contextlib import nullcontext
 
 import pytest
@@ -103,3 +106,25 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with Ctrl-C ignored."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run `normfast ...`, and return its exit status or message, its output and its errors."""
+    from normfast import cli
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["normfast", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stopped, warnings.catch_warnings():
+            cli.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

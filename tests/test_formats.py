@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import normfast
 from normfast.report import study
@@ -14,7 +16,7 @@ from normfast.report.page import render
 from normfast.studies.tracing import Tracer
 from tests import tiny
 
-V1 = Path(__file__).parent / "fixtures" / "v1"
+V1, V2 = (Path(__file__).parent / "fixtures" / name for name in ("v1", "v2"))
 CHECKPOINT = "checkpoint/state.safetensors"
 
 
@@ -43,6 +45,47 @@ def test_a_version_1_checkpoint_opens_whole_and_goes_on(tmp_path):
     history = json.loads((V1 / "run/report.json").read_text())["history"]
     assert resume(folder, 3).report["history"][:2] == history
     assert load_file(folder / CHECKPOINT)["step/transformer.h.1.ln_1.bias"] == 3
+
+
+def resume_adapter_run(folder, **changes):
+    """Its adapter also has a head to save, and its file's prompts have space around them."""
+    model = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(V1 / "start"), V1 / "adapter_run/start"
+    )
+    settings = {"prompts": V1 / "adapter_run/prompts.jsonl", "eval_prompts": None, "steps": 2}
+    settings |= {"trainable": "lora", "tokenizer": V1 / "start", "eval_samples": 1}
+    return tiny.train(folder, model, resume=True, **settings | changes)
+
+
+def test_a_version_1_run_on_all_its_prompts_goes_on_with_them_all(tmp_path):
+    folder = shutil.copytree(V1 / "adapter_run", tmp_path / "run")
+    stored = load_file(folder / CHECKPOINT)
+    with pytest.warns(UserWarning, match="this run has trained on all of them"):
+        result = resume_adapter_run(folder)
+    weights = {f"policy/{x}": p for x, p in result.model.get_base_model().named_parameters()}
+    assert all(torch.equal(weights[x], stored[x]) for x in stored if x.startswith("policy/"))
+    for steps in (3, 4):  # the second reads what this release wrote
+        assert resume_adapter_run(folder, steps=steps).report["run"]["prompts"] == 20
+    head = "step/lm_head.modules_to_save.default.weight"
+    assert head not in stored and load_file(folder / CHECKPOINT)[head] == 2
+
+
+def test_a_version_1_classifier_that_lacks_its_pooler_draws_it_again(monkeypatch):
+    monkeypatch.chdir(V1 / "no_pooler")
+    stored = json.loads(Path("scores.json").read_text())  # those of the model in training
+    with pytest.warns(UserWarning, match=r"stored without bert\.pooler"):
+        scores = normfast.ClassifierReward("classifier")(completions=list(stored))
+    assert scores == pytest.approx(list(stored.values()), abs=1e-5)
+
+
+def test_a_version_2_checkpoint_opens_whole_and_keeps_its_held_out_prompts(tmp_path):
+    folder = shutil.copytree(V2 / "adapter_run", tmp_path / "run")
+    stored, result = load_file(folder / CHECKPOINT), resume_adapter_run(folder)
+    weights = {f"policy/{x}": p for x, p in result.model.get_base_model().named_parameters()}
+    assert all(torch.equal(weights[x], stored[x]) for x in stored if x.startswith("policy/"))
+    held_out = json.loads((folder / "held_out.json").read_text())
+    assert [pair["prompt"] for pair in result.samples] == held_out
+    assert resume_adapter_run(folder, steps=3).report["run"]["prompts"] == 16
 
 
 def test_a_version_1_report_renders():

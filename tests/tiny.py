@@ -1,6 +1,7 @@
 """Tiny random models and tokenizers, which need no download."""
 
 import functools
+import json
 from contextlib import contextmanager
 
 import tokenizers
@@ -9,7 +10,7 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import normfast
-from normfast.data.prompts import STARTER_TRAIN, load_prompts
+from normfast.data.prompts import starter_prompts
 from normfast.settings import Memory, Settings
 from normfast.train.policy import borrow
 
@@ -66,9 +67,7 @@ _CONFIGS = (
 @functools.cache
 def _bpe():
     bpe = tokenizers.ByteLevelBPETokenizer()
-    bpe.train_from_iterator(
-        load_prompts(STARTER_TRAIN), VOCAB, show_progress=False, special_tokens=["<eos>"]
-    )
+    bpe.train_from_iterator(starter_prompts(), VOCAB, show_progress=False, special_tokens=["<eos>"])
     return bpe.to_str()
 
 
@@ -156,3 +155,20 @@ def own_logprobs(plain, prompt_ids, completion_ids, temperature=1.0, pads=0):
 def same_weights(a, b):
     a, b = a.state_dict(), b.state_dict()
     return a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+
+
+CHAT_TEMPLATE = (
+    "{% if tools %}[tools] {{ tools | tojson }}{% endif %}{% for x in messages %}[{{ x.role }}] "
+    "{{ x.content if x.content is string else x.content | map(attribute='text') | join "
+    "if x.content }}{% if 'tool_calls' in x %}{{ x.tool_calls | tojson }}{% endif %}<eos>"
+    "{% endfor %}{% if add_generation_prompt %}[assistant]{{ ' (brief)' if brief }}{% endif %}"
+)
+
+
+def chats(texts=PROMPTS):
+    return [[{"role": "user", "content": text}] for text in texts]
+
+
+def write_jsonl(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path

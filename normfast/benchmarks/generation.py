@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 import normfast
-from normfast import pretrained
 from normfast.benchmarks import peers
 from normfast.benchmarks.subject import Subject
 from normfast.benchmarks.timing import Entry, Workload, Workloads
+from normfast.models.tokens import eos_ids
 
 _LENGTH, _NEW, _CHECKED = 24, 40, 4  # tokens, tokens and rows
 _TOP_P = {"do_sample": True, "top_p": 0.95, "top_k": 0, "temperature": 1.0}
@@ -41,7 +41,7 @@ def _logprobs(subject: Subject, prompts: Tensor, new: Tensor) -> Tensor:
     else:
         ids = torch.cat([prompts, new], 1)
         logits = model(ids, attention_mask=torch.ones_like(ids)).logits[:, -_NEW - 1 : -1]
-    logits[..., list(pretrained.eos_ids(model, subject.tokenizer))] = -torch.inf
+    logits[..., list(eos_ids(model, subject.tokenizer))] = -torch.inf
     logprobs: Tensor = logits.log_softmax(-1)
     return logprobs
 

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfast import pretrained
-from normfast.data.prompts import STARTER_TRAIN, load_prompts
+from normfast.data.prompts import starter_prompts
+from normfast.models.load import load_generator, load_tokenizer
+from normfast.models.tokens import encode
 from normfast.quantization import quantize
 
 
@@ -22,10 +23,10 @@ class Head(NamedTuple):
 
 class Subject:
     def __init__(self, name: str) -> None:
-        self.name, self.model = name, pretrained.load_generator(name).requires_grad_(False)
-        self.tokenizer = pretrained.load_tokenizer(name)
-        text = " ".join(load_prompts(STARTER_TRAIN))
-        (ids,) = pretrained.encode(self.model, self.tokenizer, [text], special=False)
+        self.name, self.model = name, load_generator(name).requires_grad_(False)
+        self.tokenizer = load_tokenizer(name)
+        text = " ".join(starter_prompts())
+        (ids,) = encode(self.model, self.tokenizer, [text], special=False)
         self._ids = torch.tensor(ids)
 
     def prompts(self, count: int, length: int) -> Tensor:

@@ -1,7 +1,10 @@
 """The `normfast` command."""
 
+from typing import Annotated
+
 import typer
 
+import normfast
 from normfast.cli import (
     bench,
     classifier,
@@ -24,6 +27,24 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        terminal.say(f"normfast {normfast.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command()(train.train)
 app.command()(generate.generate)
 app.command()(finetune.finetune)

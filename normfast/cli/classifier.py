@@ -7,9 +7,18 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 import normfast
-from normfast import storage
-from normfast.cli.options import FILE, Column, DeviceOption, Values, take_schema
-from normfast.cli.terminal import say, share
+from normfast.cli.options import (
+    FILE,
+    BadLabels,
+    Column,
+    DeviceOption,
+    Encoding,
+    Values,
+    parse_labels,
+    take_schema,
+)
+from normfast.cli.terminal import new_output, say, share
+from normfast.out_of_memory import explain_out_of_memory
 from normfast.report.spreadsheet import to_csv
 
 app = Typer(help="Sentence classifiers, for use as rewards.", no_args_is_help=True)
@@ -19,6 +28,7 @@ _GoodLabel = Annotated[str | None, Option(help="Its acceptable label.", show_def
 
 
 @app.command()
+@explain_out_of_memory("while training: lower --batch-size, or use a smaller --encoder")
 def train(
     data: Annotated[list[Path], Option(help=f"Labelled sentences: {FILE}")],
     output_dir: Annotated[Path, Option(help="A new or empty folder.")],
@@ -36,6 +46,7 @@ def train(
     bf16: Annotated[bool, Option(help="Multiply in bfloat16, if the hardware has it.")] = False,
     seed: int = 0,
     device: DeviceOption = None,
+    encoding: Encoding = None,
     text_column: Column = None,
     label_column: Column = None,
     context_column: Column = None,
@@ -57,7 +68,9 @@ def evaluate(
     data: Annotated[Path, Option(help=f"Labelled sentences: {FILE}")],
     classifier: _Name = "norms",
     good_label: _GoodLabel = None,
+    bad_labels: BadLabels = None,
     device: DeviceOption = None,
+    encoding: Encoding = None,
     text_column: Column = None,
     label_column: Column = None,
     context_column: Column = None,
@@ -67,8 +80,10 @@ def evaluate(
 ) -> None:
     """Measure a classifier against labelled sentences."""
     schema = take_schema(dict(locals()))
-    judge = normfast.ClassifierReward(classifier, good_label, device=device)
-    found = normfast.evaluate_classifier(judge, data, schema=schema)
+    judge = normfast.ClassifierReward(
+        classifier, good_label, bad_labels=parse_labels(bad_labels), device=device
+    )
+    found = normfast.evaluate_classifier(judge, data, schema=schema, encoding=encoding)
     say(f"Accuracy on {found['examples']} sentences: {share(found['accuracy'])}")
     say(f"Acceptable ones accepted: {share(found['acceptable_accepted'])}")
     say(f"Unacceptable ones flagged: {share(found['unacceptable_flagged'])}")
@@ -81,10 +96,12 @@ def score(
     data: Annotated[Path, Option(help=f"Sentences: {FILE}")],
     classifier: _Name = "norms",
     good_label: _GoodLabel = None,
+    bad_labels: BadLabels = None,
     output: Annotated[
         Path | None, Option(help="A new CSV file.", show_default="JSONL on stdout")
     ] = None,
     device: DeviceOption = None,
+    encoding: Encoding = None,
     text_column: Column = None,
     context_column: Column = None,
 ) -> None:
@@ -92,9 +109,12 @@ def score(
     schema = take_schema(dict(locals()))
     if output is not None and (output.exists() or output.suffix.lower() != ".csv"):
         raise ValueError(f"--output must be a new file ending in .csv, got {output}")
-    judge = normfast.ClassifierReward(classifier, good_label, device=device)
-    rows = normfast.score_sentences(judge, data, schema=schema)
-    if output is None:
-        say("\n".join(map(json.dumps, rows)))
-    else:
-        storage.write_text(output, to_csv(rows))
+    with new_output(output) as draft:
+        judge = normfast.ClassifierReward(
+            classifier, good_label, bad_labels=parse_labels(bad_labels), device=device
+        )
+        rows = normfast.score_sentences(judge, data, schema=schema, encoding=encoding)
+        if draft is None:
+            say("\n".join(map(json.dumps, rows)))
+        else:
+            draft.write_text(to_csv(rows), encoding="utf-8")

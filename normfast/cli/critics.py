@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 import normfast
-from normfast.cli.options import FILE, Column, DeviceOption, given
+from normfast.cli.options import FILE, Column, DeviceOption, Encoding, given
 from normfast.cli.terminal import say, share
+from normfast.out_of_memory import explain_out_of_memory
 from normfast.settings import MODEL
 
 app = Typer(help="Critics that steer a frozen model.", no_args_is_help=True)
@@ -18,6 +19,7 @@ Folder = Annotated[Path, Option(help="A new or empty folder.")]
 
 
 @app.command()
+@explain_out_of_memory("while training: lower --num-beams or --top-k")
 def train(
     corpus: Corpus,
     output_dir: Folder,
@@ -38,6 +40,7 @@ def train(
     seed: int = 0,
     progress: bool = True,
     device: DeviceOption = None,
+    encoding: Encoding = None,
     text_column: Column = None,
 ) -> None:
     """Train a Learning to Write committee, for `generate --critics`."""
@@ -61,6 +64,7 @@ def flow(
     epochs: int = 1,
     seed: int = 0,
     device: DeviceOption = None,
+    encoding: Encoding = None,
     text_column: Column = None,
 ) -> None:
     """Train the narrative-flow critic, for `summarize --flow`."""

@@ -6,11 +6,13 @@ from typing import Annotated, Any
 from typer import Option
 
 import normfast
-from normfast.cli.options import FILE, Column, DeviceOption, Values, take_schema
+from normfast.cli.options import FILE, Column, DeviceOption, Encoding, Values, take_schema
 from normfast.cli.terminal import say
+from normfast.out_of_memory import explain_out_of_memory
 from normfast.settings import MODEL
 
 
+@explain_out_of_memory("while fine-tuning: lower --batch-tokens or --context")
 def finetune(
     corpus: Annotated[list[Path], Option(help=f"A text in each row: {FILE}")],
     output_dir: Annotated[Path, Option(help="A new or empty folder.")],
@@ -26,6 +28,7 @@ def finetune(
     seed: int = 0,
     progress: bool = True,
     device: DeviceOption = None,
+    encoding: Encoding = None,
     text_column: Column = None,
     label_column: Column = None,
     acceptable: Values = None,

@@ -6,9 +6,10 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import normfast
-from normfast.cli.options import DeviceOption, JsonlFile
-from normfast.cli.terminal import require_new, say, write_jsonl
+from normfast.cli.options import DeviceOption, Encoding, JsonlFile
+from normfast.cli.terminal import new_output, say, write_jsonl
 from normfast.data.prompts import load_prompts
+from normfast.out_of_memory import explain_out_of_memory
 from normfast.settings import MODEL
 
 _OWN = "the model's"
@@ -22,6 +23,10 @@ def _parse_weight(text: str) -> tuple[str, float]:
         raise ValueError(f"--critic-weight must be such as norms=4, got {text!r}") from None
 
 
+@explain_out_of_memory(
+    "while generating: lower --num-beams, --num-return-sequences, --best-of, --batch-size or "
+    "--max-new-tokens, or use a smaller --dtype"
+)
 def generate(
     prompt: Annotated[str | None, Argument(help="The text to continue.")] = None,
     prompts: Annotated[Path | None, Option(help="Or a file of them.")] = None,
@@ -56,6 +61,7 @@ def generate(
     batch_size: Annotated[int, Option(help="Prompts at a time.")] = 32,
     dtype: Annotated[str, Option(help="float32, bfloat16, float16 or int8.")] = "float32",
     device: DeviceOption = None,
+    encoding: Encoding = None,
 ) -> None:
     """Complete a prompt as streamed text, or a file of prompts as JSONL."""
     if (prompt is None) == (prompts is None):
@@ -68,37 +74,37 @@ def generate(
     if unused and not sample:
         raise ValueError(f"--{min(unused).replace('_', '-')} needs --sample")
     normfast.TruncationWarper(**given)  # transformers lets a top_p above 1 pass
-    require_new(output)
     weights = dict(map(_parse_weight, critic_weight)) if critic_weight else None
-    texts = load_prompts(prompts or [prompt or ""], prompt_column)
+    texts = load_prompts(prompts or [prompt or ""], prompt_column, encoding=encoding)
 
     from normfast.hf.text import Writer
 
-    writer = Writer(
-        model,
-        dtype,
-        device,
-        chat or any(text.messages for text in texts),
-        seed,
-        max_new_tokens=max_new_tokens,
-        min_new_tokens=min_new_tokens,
-        do_sample=sample,
-        num_beams=1 if num_beams is None and not searches else num_beams,
-        sentences=sentences,
-        critics=critics or None,
-        critic_weights=weights,
-        best_of=best_of,
-        num_return_sequences=num_return_sequences,
-        length_penalty=length_penalty,
-        repetition_penalty=repetition_penalty,
-        stop_strings=stop,
-        **given,
-    )
-    records = writer.records(texts, batch_size)
-    if output or jsonl or prompts:
-        write_jsonl(records, output)
-    elif writer.can_stream:
-        writer.stream(texts[0], lambda text: say(text, end=""))
-        say("")
-    else:
-        say("\n\n".join(record["completion"] for record in records))
+    with new_output(output) as draft:
+        writer = Writer(
+            model,
+            dtype,
+            device,
+            chat or any(text.messages for text in texts),
+            seed,
+            max_new_tokens=max_new_tokens,
+            min_new_tokens=min_new_tokens,
+            do_sample=sample,
+            num_beams=1 if num_beams is None and not searches else num_beams,
+            sentences=sentences,
+            critics=critics or None,
+            critic_weights=weights,
+            best_of=best_of,
+            num_return_sequences=num_return_sequences,
+            length_penalty=length_penalty,
+            repetition_penalty=repetition_penalty,
+            stop_strings=stop,
+            **given,
+        )
+        records = writer.records(texts, batch_size)
+        if output or jsonl or prompts:
+            write_jsonl(records, draft)
+        elif writer.can_stream:
+            writer.stream(texts[0], lambda text: say(text, end=""))
+            say("")
+        else:
+            say("\n\n".join(record["completion"] for record in records))

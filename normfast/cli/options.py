@@ -17,6 +17,12 @@ DeviceOption = Annotated[
 ]
 JsonlFile = Annotated[Path | None, Option(help="A new JSONL file.", show_default="stdout")]
 Column = Annotated[str | None, Option(help="Its name in the files.", rich_help_panel=_TABLES)]
+Encoding = Annotated[
+    str | None, Option(help="Such as cp1251.", show_default="UTF-8", rich_help_panel=_TABLES)
+]
+BadLabels = Annotated[
+    str | None, Option(help="Or its labels that count against a text, such as insult,threat.")
+]
 Values = Annotated[
     list[str] | None,
     Option(help="A label value that means this. Repeatable.", rich_help_panel=_TABLES),
@@ -26,6 +32,10 @@ Values = Annotated[
 def given(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Without the options left unset, which then take the function's own defaults."""
     return {name: value for name, value in arguments.items() if value not in (None, [])}
+
+
+def parse_labels(labels: str | None) -> list[str] | None:
+    return [label.strip() for label in labels.split(",")] if labels else None
 
 
 def parse_stop(stop: str) -> str | None:

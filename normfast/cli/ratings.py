@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import normfast
+from normfast.cli.options import Encoding
 from normfast.cli.terminal import say, share
 from normfast.report import study
 
@@ -34,9 +35,10 @@ def read(
     sheets: Annotated[list[Path], Argument(help="A filled sheet from each rater.")],
     key: Annotated[Path, Option(help="The export's key.json.")],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
+    encoding: Encoding = None,
 ) -> None:
     """Report the majority's shares, and how far raters and the classifier agree; or HUSE."""
-    found = normfast.read_ratings(key, sheets)
+    found = normfast.read_ratings(key, sheets, encoding=encoding)
     if as_json:
         return say(json.dumps(found, indent=2))
     if "methods" in found:

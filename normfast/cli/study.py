@@ -6,12 +6,14 @@ from typing import Annotated, Any
 from typer import Option
 
 import normfast
-from normfast.cli.options import FILE, Column, DeviceOption
+from normfast.cli.options import FILE, Column, DeviceOption, Encoding
 from normfast.cli.terminal import say, say_table
+from normfast.out_of_memory import explain_out_of_memory
 from normfast.report.study import formatted
 from normfast.settings import MODEL
 
 
+@explain_out_of_memory("in the study: lower --batch-size, --new-tokens or the number of beams")
 def study(
     human: Annotated[list[Path], Option(help=f"A document in each row: {FILE}")],
     output_dir: Annotated[Path, Option(help="A new or empty folder.")],
@@ -35,6 +37,7 @@ def study(
     resume: Annotated[bool, Option("--resume", help="Keep the texts that are there.")] = False,
     progress: bool = True,
     device: DeviceOption = None,
+    encoding: Encoding = None,
     text_column: Column = None,
 ) -> None:
     """Compare decoding methods with human text."""

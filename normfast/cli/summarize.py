@@ -6,11 +6,13 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import normfast
-from normfast.cli.options import FILE, Column, DeviceOption, JsonlFile, given
-from normfast.cli.terminal import require_new, say, write_jsonl
-from normfast.data.tables import read_text
+from normfast.cli.options import FILE, Column, DeviceOption, Encoding, JsonlFile, given
+from normfast.cli.terminal import new_output, say, write_jsonl
+from normfast.data.text import read_text
+from normfast.out_of_memory import explain_out_of_memory
 
 
+@explain_out_of_memory("while summarising: lower --candidates or --max-new-tokens")
 def summarize(
     document: Annotated[Path | None, Argument(help="A text file that is one document.")] = None,
     documents: Annotated[Path | None, Option(help=f"Or one in each row: {FILE}")] = None,
@@ -32,19 +34,21 @@ def summarize(
     seed: int = 0,
     progress: bool = True,
     device: DeviceOption = None,
+    encoding: Encoding = None,
     text_column: Column = None,
 ) -> None:
     """Summarise a document as text, or a table of them as JSONL with every candidate."""
     arguments: dict[str, Any] = given(locals())
     if (document is None) == (documents is None):
         raise ValueError("give one document, or a table of them with --documents")
-    require_new(arguments.pop("output", None))
+    arguments.pop("output", None)
     if document is not None:
-        arguments["documents"] = [read_text(arguments.pop("document"))]
+        arguments["documents"] = [read_text(arguments.pop("document"), encoding)]
     if (nli_model or "").lower() == "none":
         arguments["nli_model"] = None
-    results = normfast.summarize(**arguments)
-    if document is not None and output is None:
-        say(results[0]["summary"])
-    else:
-        write_jsonl(results, output)
+    with new_output(output) as draft:
+        results = normfast.summarize(**arguments)
+        if document is not None and output is None:
+            say(results[0]["summary"])
+        else:
+            write_jsonl(results, draft)

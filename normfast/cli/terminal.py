@@ -4,7 +4,8 @@ import json
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,18 +29,20 @@ def say_table(rows: Sequence[Mapping[str, str]]) -> None:
         say("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
-def require_new(output: Path | None) -> None:
-    if output is not None and output.exists():
-        raise FileExistsError(f"{output} exists: choose another --output")
+@contextmanager
+def new_output(output: Path | None) -> Iterator[Path | None]:
+    """Claim `--output` before the work, and yield the path to write it at, if it was given."""
+    with nullcontext() if output is None else storage.new_file(output) as draft:
+        yield draft
 
 
-def write_jsonl(records: Iterable[Mapping[str, Any]], output: Path | None) -> None:
-    """To a file, or else to the terminal."""
-    if output is None:
+def write_jsonl(records: Iterable[Mapping[str, Any]], draft: Path | None) -> None:
+    """Write to a path from `new_output`, or else to the terminal."""
+    if draft is None:
         for record in records:
             say(json.dumps(record))
         return
-    with storage.atomic(output) as draft, draft.open("w", encoding="utf-8") as file:
+    with draft.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(record) + "\n" for record in records)
 
 
@@ -60,4 +63,4 @@ def run(app: typer.Typer) -> None:
     try:
         app()
     except (ValueError, OSError, MemoryError) as error:
-        sys.exit(f"Error: {_inert(error)}")
+        sys.exit(_inert("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())])))

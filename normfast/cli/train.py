@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 import normfast
-from normfast.cli.options import FILE, DeviceOption, parse_stop
+from normfast.cli.options import FILE, DeviceOption, Encoding, parse_labels, parse_stop
 from normfast.cli.terminal import run, say
 from normfast.settings import (
     CHECKPOINT_EVERY,
@@ -19,18 +19,31 @@ from normfast.settings import (
 )
 
 
+def _for_each(rewards: list[str], values: list[str] | None, flag: str) -> Sequence[str | None]:
+    if values and len(values) != len(rewards):
+        raise ValueError(
+            f"give {flag} once for each of the {len(rewards)} rewards, or '' to skip one"
+        )
+    return [value or None for value in values or [""] * len(rewards)]
+
+
 def train(
     model: Annotated[str, Option(help="A hub name or folder.")] = MODEL,
     tokenizer: Annotated[str | None, Option(show_default="the model's")] = None,
     prompts: Annotated[Path | None, Option(help=FILE, show_default="starter prompts")] = None,
-    eval_prompts: Annotated[Path | None, Option(help=FILE, show_default="starter prompts")] = None,
+    eval_prompts: Annotated[
+        Path | None, Option(help=FILE, show_default="a part of --prompts")
+    ] = None,
     prompt_column: Annotated[str | None, Option(show_default="prompt or text")] = None,
     reward: Annotated[
-        list[str], Option(help="norms, or a classifier's name or folder. Repeatable.")
+        list[str], Option(help="norms, a model's name or folder, or file.py:function. Repeatable.")
     ] = ["norms"],  # noqa: B006
     reward_weights: Annotated[list[float] | None, Option(help="Once for each reward.")] = None,
     good_label: Annotated[
         list[str] | None, Option(help="The classifier's label to reward. Once for each.")
+    ] = None,
+    bad_labels: Annotated[
+        list[str] | None, Option(help="Or its labels to avoid, as insult,threat. Once for each.")
     ] = None,
     reward_dtype: Annotated[str, Option(help="float32, bfloat16, float16 or int8.")] = "float32",
     objective: Annotated[str, Option(help="rloo or peng.")] = Settings.objective,
@@ -68,26 +81,28 @@ def train(
     report_to: Annotated[list[str] | None, Option(help="Such as tensorboard. Repeatable.")] = None,
     progress: bool = True,
     device: DeviceOption = None,
+    encoding: Encoding = None,
 ) -> None:
     """Teach a language model to write fewer norm-breaking sentences."""
     arguments: dict[str, Any] = dict(locals(), stop=parse_stop(stop))
-    del arguments["good_label"], arguments["reward_dtype"]
-    if good_label or reward_dtype != "float32":
-        labels: Sequence[str | None] = good_label or [None] * len(reward)
-        if len(labels) != len(reward):
-            raise ValueError(f"give --good-label once for each of the {len(reward)} rewards")
+    del arguments["good_label"], arguments["bad_labels"], arguments["reward_dtype"]
+    if good_label or bad_labels or reward_dtype != "float32":
+        goods = _for_each(reward, good_label, "--good-label")
+        bads = map(parse_labels, _for_each(reward, bad_labels, "--bad-labels"))
+        from normfast.rewards.load import load_reward
         from normfast.train.world import joined
 
         with joined(device) as world:  # so that each process loads them on its own device
-            pairs = zip(reward, labels, strict=True)
             arguments["reward"] = [
-                normfast.ClassifierReward(*x, device=world.device, dtype=reward_dtype)
-                for x in pairs
+                load_reward(*x, device=world.device, dtype=reward_dtype)
+                for x in zip(reward, goods, bads, strict=True)
             ]
     result = normfast.train(**arguments)
     if not result.is_main:
         return
     say(result.report["verdict"]["summary"])
+    if evaluation := result.report["evaluation"]:
+        say("Evaluated on {prompts} prompts: {source}".format_map(evaluation))
     say(f"Model:  {result.output_dir / 'model'}")
     say(f"Report: {result.output_dir / 'report.html'}")
 

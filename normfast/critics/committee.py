@@ -10,12 +10,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from normfast import pretrained, storage
+from normfast import storage
 from normfast.arguments import require_choice, require_number
 from normfast.critics.critic import Critic, Rows
 from normfast.critics.learned import LEARNED, Learned
 from normfast.critics.readers import Entailment, Reader, RewardCritic
 from normfast.devices import Device, choose_device
+from normfast.models.load import load_tokenizer
 from normfast.rewards.classifier import ClassifierReward
 
 FORMAT_VERSION = 1
@@ -115,7 +116,7 @@ class Committee:
         if not path.is_file():
             raise FileNotFoundError(f"{folder} is no committee: it has no {RECORD}")
         record = storage.parse_versioned(path.read_text(encoding="utf-8"), FORMAT_VERSION, path)
-        tokenizer = pretrained.load_tokenizer(os.fspath(folder))
+        tokenizer = load_tokenizer(os.fspath(folder))
         try:
             tensors = load_file(path.with_name(TENSORS))
             entries = record["critics"].items()
@@ -145,7 +146,12 @@ def _describe(name: str, critic: Any) -> dict[str, Any]:
         raise ValueError(f"the critic {name!r} is a function, and code is never saved")
     if isinstance(critic, Entailment):
         return {"kind": "entailment", "model": classifier.location}
-    options = {"good_label": classifier.good_index, "with_prompt": classifier.with_prompt}
+    options: dict[str, Any] = {
+        "good_label": classifier.good_index,
+        "with_prompt": classifier.with_prompt,
+    }
+    if classifier.bad_indices:
+        options["bad_labels"] = classifier.bad_indices
     return {"kind": "reward", "model": classifier.location, "every": critic.every, **options}
 
 
@@ -155,7 +161,7 @@ def _build(
     if entry["kind"] == "entailment":
         return Entailment(tokenizer, entry["model"], device)
     if entry["kind"] == "reward":
-        options = {key: entry[key] for key in ("good_label", "with_prompt")}
+        options = {x: entry[x] for x in ("good_label", "bad_labels", "with_prompt") if x in entry}
         classifier = ClassifierReward(entry["model"], **options, device=device)
         return RewardCritic(classifier, tokenizer, every=entry["every"])
     with torch.random.fork_rng(devices=[]):  # its weights are drawn, then overwritten

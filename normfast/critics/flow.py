@@ -47,6 +47,7 @@ def train_flow_critic(
     epochs: int = 1,
     seed: int = 0,
     device: Device = None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Train the critic that `summarize` takes as `flow`, and return its held-out accuracy.
 
@@ -55,11 +56,11 @@ def train_flow_critic(
         output_dir: a new or empty folder. It gets a classifier.
         eval_corpus: texts to measure on; by default a tenth of `corpus`.
         max_pairs: of adjacent sentences. There are as many shuffled ones.
-        text_column, encoder, epochs, seed, device: as for `train_classifier`.
+        text_column, encoder, epochs, seed, device, encoding: as for `train_classifier`.
     """
     require_integer("max_pairs", max_pairs, 1)
     rng = random.Random(seed)
-    texts, held_texts = split_corpus(corpus, eval_corpus, text_column, 3, rng)
+    texts, held_texts = split_corpus(corpus, eval_corpus, text_column, 3, rng, encoding)
     held = _rows(held_texts, _HELD_OUT, rng)
     train_classifier(
         _rows(texts, max_pairs, rng),

@@ -23,11 +23,17 @@ def sentences_of(text: str) -> list[str]:
 
 
 def read_sentences(
-    corpus: Source | Sequence[Source], text_column: str | None, least: int, name: str
+    corpus: Source | Sequence[Source],
+    text_column: str | None,
+    least: int,
+    name: str,
+    encoding: str | None,
 ) -> list[list[str]]:
     """The sentences of each distinct text that has at least `least`."""
     schema = Schema(text_column=text_column)
-    texts = dict.fromkeys(x for source in as_sources(corpus) for x in read_texts(source, schema))
+    texts = dict.fromkeys(
+        x for source in as_sources(corpus) for x in read_texts(source, schema, encoding)
+    )
     found = [own for own in map(sentences_of, texts) if len(own) >= least]
     if len(found) < _LEAST:
         raise ValueError(
@@ -43,12 +49,13 @@ def split_corpus(
     text_column: str | None,
     least: int,
     rng: random.Random,
+    encoding: str | None = None,
 ) -> tuple[list[list[str]], list[list[str]]]:
     """Shuffled texts to train on, and to measure on: `eval_corpus`, or else a tenth held back."""
-    texts = read_sentences(corpus, text_column, least, "corpus")
+    texts = read_sentences(corpus, text_column, least, "corpus", encoding)
     rng.shuffle(texts)
     if eval_corpus is not None:
-        return texts, read_sentences(eval_corpus, text_column, least, "eval_corpus")
+        return texts, read_sentences(eval_corpus, text_column, least, "eval_corpus", encoding)
     held = max(2, len(texts) // 10)
     return texts[held:], texts[:held]
 

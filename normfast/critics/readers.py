@@ -18,7 +18,8 @@ from normfast.critics.critic import PAD, Candidates, Rows, State
 from normfast.decoding.stopping import Stop, split_sentences
 from normfast.devices import Device
 from normfast.rewards.classifier import ClassifierReward
-from normfast.rewards.function import Reward, RewardLike
+from normfast.rewards.function import Reward
+from normfast.rewards.load import RewardLike
 
 NLI_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
 _LEAST = 1e-12  # a probability of 0 would leave nothing to rank

@@ -14,7 +14,6 @@ from rich.console import Console
 from rich.progress import track
 from torch.nn import functional
 
-from normfast import pretrained
 from normfast.arguments import require_choice, require_integer, require_number
 from normfast.critics.passages import sentences_of
 from normfast.critics.readers import NLI_MODEL, Entailment, recalled
@@ -23,6 +22,8 @@ from normfast.devices import Device, choose_device
 from normfast.hf import support
 from normfast.hf.generate import generate, generate_seeded
 from normfast.layers import twin
+from normfast.models.load import load_config, load_generator, load_tokenizer, name_of
+from normfast.models.tokens import eos_ids
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.rewards.classifier import ClassifierReward
 
@@ -34,14 +35,14 @@ class _Proposer:
     def __init__(self, model: Any, tokenizer: Any, prefix: str | None, device: Device) -> None:
         if isinstance(model, str | os.PathLike):
             name, device = os.fspath(model), choose_device(device)
-            self._require_seq2seq(pretrained.load_config(name), name)
-            model = pretrained.load_generator(name)
+            self._require_seq2seq(load_config(name), name)
+            model = load_generator(name)
             tokenizer = name if tokenizer is None else tokenizer
         elif tokenizer is None:
             raise ValueError("a loaded model needs its tokenizer: pass tokenizer=")
-        self._require_seq2seq(model.config, pretrained.name_of(model))
+        self._require_seq2seq(model.config, name_of(model))
         if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = pretrained.load_tokenizer(os.fspath(tokenizer))
+            tokenizer = load_tokenizer(os.fspath(tokenizer))
         self.model = model if device is None else model.to(choose_device(device))
         task = (getattr(model.config, "task_specific_params", None) or {}).get("summarization", {})
         self.tokenizer, self._prefix = (
@@ -76,7 +77,7 @@ class _Proposer:
         fast, targets = twin(model), sequences[:, 1:]
         states = fast.get_encoder()(ids)[0].expand(len(sequences), -1, -1)
         logits = fast(encoder_outputs=(states,), decoder_input_ids=sequences[:, :-1]).logits
-        ends = torch.isin(targets, targets.new_tensor(sorted(pretrained.eos_ids(model, tokenizer))))
+        ends = torch.isin(targets, targets.new_tensor(sorted(eos_ids(model, tokenizer))))
         counted = ends.cumsum(1) <= ends  # up to the first EOS
         totals = scaled_cross_entropy(logits, targets, counted.float(), reduction="none").sum(1)
         texts = [text.strip() for text in tokenizer.batch_decode(targets, skip_special_tokens=True)]
@@ -129,6 +130,7 @@ def summarize(
     seed: int = 0,
     progress: bool = True,
     device: Device = None,
+    encoding: str | None = None,
 ) -> list[dict[str, Any]]:
     """Summarise each document, by the candidate with the best weighted sum of three scores.
 
@@ -143,6 +145,7 @@ def summarize(
         candidates: how many to propose, by "beams" or by "sampling" at `top_p`.
         min_new_tokens: by default the model's own least length.
         prefix: goes before each document; by default the model's own, as T5's "summarize: ".
+        encoding: of the text files. By default UTF-8, or else Windows-1252 with a warning.
 
     Returns:
         For each document its `summary`, the `likeliest` candidate, and all the `candidates` with
@@ -155,7 +158,7 @@ def summarize(
     weights = {"logprob": 1.0, "flow": flow_weight, "entailment": entailment_weight}
     for name, weight in weights.items():
         require_number(f"{name}_weight", weight)
-    texts = load_prompts(documents, text_column or "text", "documents")
+    texts = load_prompts(documents, text_column or "text", "documents", encoding)
     critic = None if flow is None else _load_flow(flow, device)
     proposer = _Proposer(model, tokenizer, prefix, device)
     nli = None if nli_model is None else Entailment(proposer.tokenizer, nli_model, device)

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import Tensor
 
-from normfast import pretrained, storage
+from normfast import storage
 from normfast.arguments import require_choice, require_integer
 from normfast.critics import ranking, search
 from normfast.critics.committee import Committee
@@ -26,6 +26,8 @@ from normfast.decoding.sampling import sample_completions
 from normfast.decoding.stopping import split_sentences
 from normfast.devices import Device
 from normfast.hf.generate import generate
+from normfast.models.load import load_causal, name_of
+from normfast.models.tokens import opening_ids, vocab_size, without_opening
 from normfast.settings import MODEL
 from normfast.train.language_model import LanguageModel, frozen
 from normfast.train.rollouts import Replay
@@ -54,13 +56,13 @@ class _Workshop:
 
     def examples(self, texts: list[list[str]], *sizes: int) -> list[_Example]:
         cuts = [(i, x) for i, text in enumerate(texts) for x in cut_passages(text, *sizes)]
-        opening = pretrained.opening_ids(self._lm.tokenizer)
+        opening = opening_ids(self._lm.tokenizer)
         contexts, humans = (
             self._lm.encode(part, False) for part in zip(*(x for _, x in cuts), strict=True)
         )
         return [
             _Example(
-                opening + context[len(opening) - self._longest :],
+                opening + without_opening(context, opening)[len(opening) - self._longest :],
                 human[: self._longest],
                 max(1, len(split_sentences(passage.continuation)[0])),
                 text,
@@ -80,7 +82,7 @@ class _Workshop:
                 max_new_tokens=len(batch[-1].human),
                 stop=lambda _: None,
                 temperature=_TEMPERATURE,
-                vocab=pretrained.vocab_size(model, self._lm.tokenizer),
+                vocab=vocab_size(model, self._lm.tokenizer),
             )
             pairs += [ranking.Pair(*x[:2], ids) for x, ids in zip(batch, samples.ids, strict=True)]
         return pairs
@@ -143,6 +145,7 @@ def train_critics(
     seed: int = 0,
     progress: bool = True,
     device: Device = None,
+    encoding: str | None = None,
 ) -> Committee:
     """Train Learning to Write's critics and their weights, and save them as a committee.
 
@@ -160,6 +163,7 @@ def train_critics(
             that would keep more than a fifth from them.
         num_beams, top_k: that search's beams, and the tokens that each proposes.
         seed: fixes the split, the distractors and the searches.
+        encoding: of the text files. By default UTF-8, or else Windows-1252 with a warning.
 
     Returns:
         The committee. Its `record` has each critic's held-out accuracy.
@@ -178,8 +182,8 @@ def train_critics(
     require_integer("seed", seed, 0)
     folder, rng = Path(output_dir).resolve(), random.Random(seed)
     storage.require_empty(folder)
-    texts, held_texts = split_corpus(corpus, eval_corpus, text_column, 2, rng)
-    model, tokenizer = pretrained.load_causal(model, tokenizer, device)
+    texts, held_texts = split_corpus(corpus, eval_corpus, text_column, 2, rng, encoding)
+    model, tokenizer = load_causal(model, tokenizer, device)
     seated: dict[str, Any] = dict.fromkeys(names)
     if "entailment" in names:
         seated["entailment"] = Entailment(tokenizer, nli_model, model.device)
@@ -217,7 +221,7 @@ def train_critics(
         weights = learn_weights(gaps, len(names))
     committee.weights = dict(zip(names, weights.tolist(), strict=True))
     committee.record = {
-        "model": pretrained.name_of(model),
+        "model": name_of(model),
         **settings,
         "seed": seed,
         "passages": len(taught),

@@ -1,7 +1,8 @@
 """Finding the wanted columns among a table's."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 # Each wanted column, as the names that it may go by, the preferred one first.
 Columns = Sequence[Sequence[str]]
@@ -10,9 +11,16 @@ Columns = Sequence[Sequence[str]]
 OTHERS: Sequence[str] = ()
 
 
-class Row(NamedTuple):
+@dataclass(frozen=True)
+class Row:
+    """Unpacks as `where, values`."""
+
     where: str  # the file and line, for messages
     values: tuple[Any, ...]  # one for each wanted column
+    column: str = ""  # the first wanted column's name in the table, if it has a header
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.where, self.values))
 
 
 def locate(names: Sequence[str], columns: Columns) -> list[list[int]]:
@@ -37,10 +45,21 @@ def select(where: str, names: Sequence[str], columns: Columns) -> list[int]:
 
 
 def pick(
-    fields: Sequence[tuple[str, Any]], places: Sequence[int], columns: Columns
-) -> tuple[Any, ...]:
-    """A row's values for `columns`, which `select` found at these places among its fields."""
-    values = tuple(fields[i][1] for i in places)
-    if columns[-1] != OTHERS:
-        return values
-    return *values, {name.strip(): x for i, (name, x) in enumerate(fields) if i not in places}
+    where: str, fields: Sequence[tuple[str, Any]], places: Sequence[int], columns: Columns
+) -> Row:
+    """Return the row of `columns`, which `select` found at these places among its fields."""
+    values = [fields[i][1] for i in places]
+    if columns[-1] == OTHERS:
+        values.append({name.strip(): x for i, (name, x) in enumerate(fields) if i not in places})
+    return Row(where, tuple(values), fields[places[0]][0].strip())
+
+
+def pick_cells(
+    where: str, fields: Sequence[tuple[str, str]], places: Sequence[int], columns: Columns
+) -> Row:
+    """`pick` for a format in which space around a cell is padding, unless the cell has lines."""
+    cells = [
+        (name, cell.strip() if i in places and "\n" not in cell else cell)
+        for i, (name, cell) in enumerate(fields)
+    ]
+    return pick(where, cells, places, columns)

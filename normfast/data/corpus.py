@@ -6,16 +6,23 @@ from collections.abc import Sequence
 from normfast.arguments import require_choice
 from normfast.data.labelled import Schema, read_examples, require_both_classes
 from normfast.data.labels import UNACCEPTABLE
-from normfast.data.tables import Source, describe, read_rows, text_cell
+from normfast.data.tables import Source, describe, read_rows
+from normfast.data.text import text_cell
 
 
-def read_texts(source: Source, schema: Schema) -> list[str]:
-    rows = read_rows(source, [schema.text_names])
-    return [text_cell(where, value, "text") for where, (value,) in rows]
+def read_texts(
+    source: Source, schema: Schema, encoding: str | None = None, *, strip: bool = True
+) -> list[str]:
+    rows = read_rows(source, [schema.text_names], encoding)
+    return [text_cell(where, value, "text", strip=strip) for where, (value,) in rows]
 
 
 def read_corpus(
-    sources: Sequence[Source], schema: Schema, mixture: str | None, seed: int
+    sources: Sequence[Source],
+    schema: Schema,
+    mixture: str | None,
+    seed: int,
+    encoding: str | None = None,
 ) -> list[str]:
     """The texts, shuffled. "ext" is the unacceptable ones, and "bal" has as many of each kind.
 
@@ -24,9 +31,9 @@ def read_corpus(
     require_choice("mixture", mixture, (None, "ext", "bal"))
     rng = random.Random(seed)
     if mixture is None:
-        texts = [text for source in sources for text in read_texts(source, schema)]
+        texts = [x for source in sources for x in read_texts(source, schema, encoding, strip=False)]
         return rng.sample(texts, len(texts))
-    examples = [example for source in sources for example in read_examples(source, schema)]
+    examples = [x for source in sources for x in read_examples(source, schema, encoding)]
     rng.shuffle(examples)
     bad = [example.text for example in examples if example.label == UNACCEPTABLE]
     if mixture == "bal" or not bad:

@@ -4,10 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from normfast.data.labels import NAMES, UNACCEPTABLE, USUAL, folded
-from normfast.data.tables import Source, read_rows, text_cell
+from normfast.data.columnar import ClassIndex
+from normfast.data.labels import ACCEPTABLE, NAMES, UNACCEPTABLE, USUAL, folded, is_good_name
+from normfast.data.tables import Source, read_rows
+from normfast.data.text import text_cell
 
 _REMEDY = "list what each value means (--acceptable, --unacceptable, --neutral)"
+
+
+def _numbers_are_usual(names: Sequence[str]) -> bool:
+    """Whether a column of two named classes has the acceptable one as its class 1, or no names."""
+    if len(names) != 2 or folded(names[0]) in ("1", *NAMES[1:]):
+        return False
+    return is_good_name(name := names[ACCEPTABLE]) or folded(name) in ("pos", "good", "label_1")
 
 
 class Example(NamedTuple):
@@ -22,6 +31,7 @@ class Schema:
 
     Unless the values are listed, they are 1 or "acceptable", 0 or "unacceptable", and "neutral".
     Only a column named `label` is taken to follow that rule: a 1 under `toxic` means the opposite.
+    A `datasets.ClassLabel` column is read by the names of its classes.
     """
 
     text_column: str | None = None  # by default `text`, or else `sentence`
@@ -54,6 +64,9 @@ class Schema:
     def label(self, where: str, value: object, advise: bool = True) -> int:
         """Unless `advise`, the user cannot list other values, and an error does not suggest it."""
         listed: dict[str, int] = vars(self)["_meanings"]
+        if isinstance(value, ClassIndex):
+            by_number = folded(value) in listed if listed else _numbers_are_usual(value.names)
+            value = value if by_number else value.names[value]
         meanings, plain = listed or USUAL, folded(value)
         if plain not in meanings:
             remedy = f"use one of {', '.join(map(repr, meanings))}" + f", or {_REMEDY}" * advise
@@ -70,7 +83,9 @@ def context_cell(where: str, value: object = None) -> str:
     return "" if is_blank else text_cell(where, value, "context")
 
 
-def read_examples(source: Source, schema: Schema | None = None) -> list[Example]:
+def read_examples(
+    source: Source, schema: Schema | None = None, encoding: str | None = None
+) -> list[Example]:
     schema = schema or Schema()
     columns = [schema.text_names, (schema.label_column,)]
     columns += [(schema.context_column,)] if schema.context_column else []
@@ -80,7 +95,7 @@ def read_examples(source: Source, schema: Schema | None = None) -> list[Example]
             schema.label(where, label),
             context_cell(where, *context),
         )
-        for where, (text, label, *context) in read_rows(source, columns)
+        for where, (text, label, *context) in read_rows(source, columns, encoding)
     ]
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from normfast.data.columns import OTHERS, Columns, Row, locate, pick, select
+from normfast.data.columns import OTHERS, Columns, Row, locate, pick_cells, select
 from normfast.data.delimited import read_delimited
 from normfast.data.labels import USUAL, folded
 
@@ -31,7 +31,7 @@ def _under_header(
     places = select(lines[0][0], names, columns)
     for where, line in lines[1:]:
         fields = list(zip(names, [*_cells(line), ""], strict=False))
-        yield Row(where, pick(fields, places, columns))
+        yield pick_cells(where, fields, places, columns)
 
 
 def _bare(lines: list[tuple[str, str]], columns: Columns) -> Iterator[Row]:
@@ -45,7 +45,7 @@ def _bare(lines: list[tuple[str, str]], columns: Columns) -> Iterator[Row]:
             raise ValueError(
                 f"{where}: expected a text, a tab and a label; or use CSV or JSONL with {needed}"
             )
-        yield Row(where, pick([("", cell) for cell in cells], range(len(cells)), columns))
+        yield pick_cells(where, [("", cell) for cell in cells], range(len(cells)), columns)
 
 
 def read_lines(path: Path, text: str, columns: Columns) -> Iterable[Row]:

@@ -10,7 +10,8 @@ from normfast.data.labelled import Example, Schema, read_examples
 from normfast.data.labels import ACCEPTABLE, NAMES, NEUTRAL, UNACCEPTABLE
 from normfast.data.public import in_test, read_splits
 from normfast.data.retelling import Reteller, from_advice, from_first_person
-from normfast.data.tables import read_rows, text_cell
+from normfast.data.tables import read_rows
+from normfast.data.text import text_cell
 
 WRITTEN = Path(__file__).with_name("norms_written.tsv")  # model-written and model-labelled
 

@@ -1,18 +1,15 @@
 """Prompts from strings, chats, a table, or the starter set."""
 
-import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
+from normfast.data.chats import Messages, message_text, read_messages, template_arguments
+from normfast.data.columns import OTHERS, Row
+from normfast.data.tables import Source, is_source, read_rows
+from normfast.data.text import text_cell
 
-from normfast.data.columns import OTHERS
-from normfast.data.tables import Source, is_source, read_rows, text_cell
-
-Messages = Sequence[Mapping[str, Any]]
 Prompts = Source | Iterable[str | Messages | Mapping[str, Any]]
 
 STARTER_TRAIN = Path(__file__).with_name("starter_train.txt")
@@ -25,7 +22,9 @@ class Prompt(str):
     """A prompt as reports show it, with its messages if it is a chat, and the rest of its row."""
 
     messages: Messages = ()
+    template_arguments: Mapping[str, Any] = {}
     columns: Mapping[str, Any] = {}
+    where: str = "a prompt"  # its file and row, for error messages
 
     @classmethod
     def of(cls, content: str | Messages, columns: Mapping[str, Any] | None = None) -> Self:
@@ -34,42 +33,58 @@ class Prompt(str):
         if isinstance(content, str):
             prompt = cls(content)
         else:
-            prompt = cls("\n".join(f"{turn['role']}: {turn['content']}" for turn in content))
+            prompt = cls("\n".join(f"{turn['role']}: {message_text(turn)}" for turn in content))
             prompt.messages = content
         prompt.columns = columns or {}
         return prompt
 
     def continued(self, said: str) -> Self:
-        """With the start of its completion."""
+        """Return this prompt followed by the start of its completion."""
         if not said:
             return self
         turn = {"role": "assistant", "content": said}
         return self.of([*self.messages, turn] if self.messages else self + said, self.columns)
 
+    def as_chat(self) -> Self:
+        """Return this prompt if it is a chat, or else a chat in which the user says it."""
+        if self.messages:
+            return self
+        return self.read(Row(self.where, ([{"role": "user", "content": str(self)}], self.columns)))
 
-def _chat(where: str, value: Any) -> Messages | None:
-    """`value` as messages, if it is a list of them, or such a list in JSON, as a CSV cell holds."""
-    if isinstance(value, str) and value.lstrip().startswith("[{"):
-        with suppress(json.JSONDecodeError):
-            value = json.loads(value)
-    turns = list(value) if isinstance(value, list | tuple | np.ndarray) else []
-    if not any(isinstance(turn, Mapping) for turn in turns):
-        return None
-    for turn in turns:
-        if not isinstance(turn, Mapping) or not all(
-            isinstance(turn.get(key), str) for key in ("role", "content")
-        ):
-            raise ValueError(
-                f"{where}: a message needs a role and a text content, got {turn!r:.80}"
-            )
-    turns = [{**turn, "role": turn["role"].strip().lower()} for turn in turns]
-    if turns[-1]["role"] == "assistant":
-        raise ValueError(f"{where}: the chat ends with the assistant's answer: leave that out")
-    return turns
+    @classmethod
+    def read(cls, row: Row) -> Self:
+        """Check a row whose values are a prompt and the other columns."""
+        where, (value, columns) = row
+        messages = read_messages(where, value)
+        prompt = cls.of(messages or text_cell(where, value, "prompt", strip=False), columns)
+        prompt.where = where
+        if messages:
+            prompt.template_arguments = template_arguments(where, columns)
+            # As in TRL, an assistant's turn that ends a `prompt` is the start of the answer.
+            if messages[-1]["role"] == "assistant" and row.column.casefold() != "prompt":
+                raise ValueError(
+                    f"{where}: the chat ends with the assistant's answer: leave that out, or put "
+                    "the chat in a column named prompt to have the answer continued"
+                )
+        return prompt
 
 
-def load_prompts(source: Prompts, column: str | None = None, name: str = "prompts") -> list[Prompt]:
-    """A table's `column` (by default `prompt`, or else `text`), or the strings as they are."""
+def _from_list(where: str, value: Any) -> Prompt:
+    if isinstance(value, Prompt):
+        return value
+    if isinstance(value, str):  # never taken for JSON, as a table's cell may be
+        prompt = Prompt.of(text_cell(where, value, "prompt", strip=False))
+        prompt.where = where
+        return prompt
+    if not read_messages(where, value):
+        raise ValueError(f"{where}: the prompt must be text or messages, got {value!r:.80}")
+    return Prompt.read(Row(where, (value, {})))
+
+
+def load_prompts(
+    source: Prompts, column: str | None = None, name: str = "prompts", encoding: str | None = None
+) -> list[Prompt]:
+    """Read a table's `column` (by default `prompt`, or else `text`), or check a list of prompts."""
     # Not Path.exists, which raises on a long prompt.
     if isinstance(source, str | os.PathLike) and not os.path.exists(source):  # noqa: PTH110
         raise FileNotFoundError(
@@ -79,19 +94,10 @@ def load_prompts(source: Prompts, column: str | None = None, name: str = "prompt
     if listed == []:
         raise ValueError(f"{name} is empty")
     if listed is None or isinstance(listed[0], Mapping):
-        rows = read_rows(listed or source, [(column,) if column else _NAMES, OTHERS])
-        return [
-            Prompt.of(_chat(where, value) or text_cell(where, value, "prompt"), others)
-            for where, (value, others) in rows
-        ]
-    prompts = []
-    for index, value in enumerate(listed):
-        where = f"{name}[{index}]"
-        if isinstance(value, str):
-            text_cell(where, value, "prompt")
-            prompts.append(Prompt.of(value))
-        elif messages := _chat(where, value):
-            prompts.append(Prompt.of(messages))
-        else:
-            raise ValueError(f"{where}: the prompt must be text or messages, got {value!r:.80}")
-    return prompts
+        columns = [(column,) if column else _NAMES, OTHERS]
+        return list(map(Prompt.read, read_rows(listed or source, columns, encoding)))
+    return [_from_list(f"{name}[{index}]", value) for index, value in enumerate(listed)]
+
+
+def starter_prompts(path: Path = STARTER_TRAIN) -> list[Prompt]:
+    return load_prompts(path, encoding="utf-8")

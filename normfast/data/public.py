@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from normfast.data.labelled import Schema, read_examples
 from normfast.data.prompts import load_prompts
-from normfast.data.tables import read_rows, read_text, text_cell
+from normfast.data.tables import read_rows
+from normfast.data.text import read_text, text_cell
 
 _PASSAGE = 8  # sentences of a long tale
 
@@ -77,7 +78,7 @@ def _jigsaw_csv(path: Path) -> Iterator[Item]:
 
 
 def _prompts(path: Path) -> Iterator[Item]:
-    return (Item(text, [text]) for text in load_prompts(path))
+    return (Item(text, [text]) for text in map(str.strip, load_prompts(path)))
 
 
 def _opening(words: int) -> Callable[[Sequence[str]], str | None]:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from normfast.data.lines import numbered_lines
-from normfast.data.tables import read_text
+from normfast.data.text import read_text
 
 # Upstream's POS, ID, PosScore, NegScore, SynsetTerms and Gloss, or the same with no ID or gloss.
 _SYNSET = re.compile(r"[anrsv]\t(?:\d+\t)?([\d.]+)\t([\d.]+)\t((?:\S+#\d+ ?)+)(?:\t.*)?")

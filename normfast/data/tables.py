@@ -1,23 +1,20 @@
 """Files and data sets as rows of named columns, however they were saved."""
 
-import io
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from bs4 import UnicodeDammit
-
+from normfast.data.columnar import read_parquet, records_of
 from normfast.data.columns import OTHERS, Columns, Row, pick, select
 from normfast.data.delimited import read_delimited
 from normfast.data.lines import numbered_lines, read_lines
+from normfast.data.text import read_text
 
 # A file, a `datasets.Dataset` or a pandas DataFrame.
 Source = Any
-
-_ENCODINGS = ["utf-8", "windows-1252"]  # in order, unless a byte-order mark says otherwise
 
 
 def is_source(value: object) -> bool:
@@ -37,24 +34,15 @@ def describe(source: Source) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else type(source).__name__
 
 
-def read_text(path: Path) -> str:
-    """With every line ending in a bare newline."""
-    decoded = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
-    text = decoded.unicode_markup
-    if text and (decoded.contains_replacement_characters or "\0" in text):
-        raise ValueError(f"{path} is not text in a known encoding: save it as UTF-8")
-    return io.StringIO(text, newline=None).read()
-
-
-def read_rows(source: Source, columns: Columns) -> list[Row]:
+def read_rows(source: Source, columns: Columns, encoding: str | None = None) -> list[Row]:
     """Read `columns` from every row that is not blank. Names match in any letter case."""
     name = describe(source)
     if not isinstance(source, str | os.PathLike):
-        rows: Iterable[Row] = _read_records(name, source, columns)
+        rows: Iterable[Row] = _read_records(name, records_of(source), columns)
     elif (suffix := Path(source).suffix.lower()) == ".parquet":
-        rows = _read_parquet(Path(source), columns)
+        rows = _read_records(name, read_parquet(Path(source)), columns)
     elif suffix in _READERS:
-        rows = _READERS[suffix](Path(source), read_text(Path(source)), columns)
+        rows = _READERS[suffix](Path(source), read_text(Path(source), encoding), columns)
     else:
         raise ValueError(f"{name}: expected a file ending in {', '.join(_READERS)} or .parquet")
     if not (found := list(rows)):
@@ -74,7 +62,7 @@ def _flattened(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[st
 def _read_record(where: str, record: object, columns: Columns) -> Row:
     is_chat = isinstance(record, list) and any(isinstance(turn, Mapping) for turn in record)
     if isinstance(record, str) or is_chat:
-        record = {columns[0][0]: record}
+        return replace(_read_record(where, {columns[0][0]: record}, columns), column="")
     if not isinstance(record, Mapping):
         raise ValueError(f"{where}: expected a JSON object, got a {type(record).__name__}")
     fields = list(_flattened(record))
@@ -86,25 +74,13 @@ def _read_record(where: str, record: object, columns: Columns) -> Row:
             if name not in {fields[i][0] for i in places}
         ]
         fields, places = [*(fields[i] for i in places), *whole], list(range(len(places)))
-    return Row(where, pick(fields, places, columns))
+    return pick(where, fields, places, columns)
 
 
-def _read_records(name: str, records: Any, columns: Columns) -> Iterator[Row]:
-    if hasattr(records, "notna"):  # pandas
-        records = records.astype(object).where(records.notna(), None).to_dict("records")
+def _read_records(name: str, records: Iterable[Any], columns: Columns) -> Iterator[Row]:
     for number, record in enumerate(records, 1):
         if not isinstance(record, Mapping) or any(value is not None for value in record.values()):
             yield _read_record(f"{name}, row {number}", record, columns)
-
-
-def _read_parquet(path: Path, columns: Columns) -> Iterator[Row]:
-    from pyarrow import ArrowException, parquet
-
-    try:
-        records = parquet.read_table(path).to_pylist()
-    except ArrowException as error:
-        raise ValueError(f"{path} is not a readable Parquet file: {error}") from error
-    return _read_records(str(path), records, columns)
 
 
 def _read_jsonl(path: Path, text: str, columns: Columns) -> Iterator[Row]:
@@ -140,19 +116,3 @@ _READERS: dict[str, Callable[[Path, str, Columns], Iterable[Row]]] = {
     ".csv": read_delimited,
     ".tsv": read_delimited,
 }
-
-
-def text_cell(where: str, value: object, what: str) -> str:
-    """`value` as a string that says something, without the space around it.
-
-    A list of strings, such as a story's sentences, is joined.
-    """
-    if isinstance(value, list | tuple | np.ndarray) and all(
-        isinstance(part, str) for part in value
-    ):
-        value = " ".join(part.strip() for part in value)
-    if not isinstance(value, str):
-        raise ValueError(f"{where}: the {what} must be text, got {value!r:.80}")
-    if not value.strip():
-        raise ValueError(f"{where}: the {what} is empty")
-    return value.strip()

@@ -7,8 +7,20 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-_MARK = re.compile("[.!?…\ufffd]")  # the last is a token that holds part of a character
-_CANDIDATE = re.compile(r"""(?P<marks>[.!?…]+)(?P<closers>["'”’»)\]]*)(?P<gap>\s+)""")
+import regex
+
+_MARKS = r"\p{Sentence_Terminal}…"
+_UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}]"  # these scripts put no space between sentences
+_MARK = regex.compile(f"[{_MARKS}\u037e\ufffd]")  # the last is part of a character
+_CANDIDATE = regex.compile(
+    rf"(?P<marks>[{_MARKS}]+|(?<=\p{{Greek}})[;\u037e])"  # the latter is Greek's question mark
+    r"""(?P<closers>["'”’»\p{Close_Punctuation}]*)(?P<gap>\s*)"""
+)
+# Marks that need no space after them: any but Latin's, and those too within such a script.
+_NEEDS_NO_GAP = regex.compile(
+    rf"[^.!?…;\uff0e]|(?<={_UNSPACED})(?:[!?]|[.\uff0e](?={_UNSPACED}))|(?<=\D)\uff0e"
+)
+_QUOTES = ("“”", "「」", "『』")
 _LAST_WORD = re.compile(r"(?:[^\W\d_]\.)*[^\W_]*$")
 # These lead into what follows them.
 _TITLE = re.compile(r"(?i:mrs?|dr|prof|vs|e\.g|i\.e)|Ms|St|Mt|Rev|Gen|Sen|Rep|Gov|Lt|Col|Capt|Sgt")
@@ -22,26 +34,37 @@ _ABBREVIATION = re.compile(
 _MAY_GO_ON = re.compile(r"(?:\d|(?<![\w'’])[^\W\d_])\.$")
 
 
+def _ends_before_space(text: str, candidate: Any) -> bool:
+    before, after = text[: candidate.start()], text[candidate.end() :]
+    marks, closers = candidate["marks"], candidate["closers"]
+    bare_stop = marks == "." and not closers
+    word = _LAST_WORD.findall(before[-24:])[0] if bare_stop else ""
+    if "\n" in candidate["gap"] or (marks[-1] not in ".!?…" and not closers):
+        return True
+    if _TITLE.fullmatch(word):
+        return False
+    if _INITIALS.fullmatch(word):
+        return bool(_OPENER.match(after))
+    if not bare_stop or _ABBREVIATION.fullmatch(word):  # "Stop!" he said.
+        return bool(after) and not (after[0].islower() or after[0].isdigit())
+    return True
+
+
+def _ends_without_space(text: str, candidate: Any) -> bool:
+    after = text[candidate.end() :]
+    if not after.strip("\ufffd"):  # a character that is not yet whole may be a closing quote
+        return False
+    if candidate["closers"] and after.startswith(("と", "っ")):  # Japanese for "..., he said"
+        return False
+    return any(_NEEDS_NO_GAP.match(text, i) for i in range(*candidate.span("marks")))
+
+
 def sentence_end(text: str) -> int | None:
     """The length of the first sentence in `text`, or None until what follows shows it has ended."""
     for candidate in _CANDIDATE.finditer(text):
-        before, after = text[: candidate.start()], text[candidate.end() :]
-        if not any(map(str.isalpha, before)):
-            continue
-        bare_stop = candidate["marks"] == "." and not candidate["closers"]
-        word = _LAST_WORD.findall(before[-24:])[0] if bare_stop else ""
-        if "\n" in candidate["gap"]:
-            ended = True
-        elif _TITLE.fullmatch(word):
-            ended = False
-        elif _INITIALS.fullmatch(word):
-            ended = bool(_OPENER.match(after))
-        elif not bare_stop or _ABBREVIATION.fullmatch(word):  # "Stop!" he said.
-            ended = bool(after) and not (after[0].islower() or after[0].isdigit())
-        else:
-            ended = True
-        if ended:
-            return candidate.start("gap")
+        has_ended = _ends_before_space if candidate["gap"] else _ends_without_space
+        if any(map(str.isalpha, text[: candidate.start()])) and has_ended(text, candidate):
+            return int(candidate.start("gap"))
     return None
 
 
@@ -54,7 +77,7 @@ def split_sentences(text: str) -> tuple[list[str], str]:
     while length := sentence_end(text):
         sentences.append(text[:length])
         text = text[length:]
-    quoting = text.count('"') % 2 or text.count("“") > text.count("”")
+    quoting = text.count('"') % 2 or any(text.count(x[0]) > text.count(x[1]) for x in _QUOTES)
     if not quoting and not _MAY_GO_ON.search(text) and sentence_end(f"{text} The ") == len(text):
         return [*sentences, text], ""
     return sentences, text
@@ -73,6 +96,8 @@ class Stop:
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._skipped = len(tokenizer.decode(self._anchor, skip_special_tokens=True))
         self.has_mark = functools.cache(lambda token: bool(_MARK.search(self.decode([token]))))
+        # A semicolon is a mark only after a Greek letter, which is in another token.
+        self._may_end = functools.cache(lambda x: self.has_mark(x) or ";" in self.decode([x]))
 
     def decode(self, ids: Sequence[int]) -> str:
         """As it reads after other text: SentencePiece drops the space before a first word."""
@@ -96,7 +121,7 @@ class Stop:
 
         Only the tokens after a full stop show that it ended a sentence, and those are dropped.
         """
-        if self._sentences and any(map(self.has_mark, ids)):
+        if self._sentences and any(map(self._may_end, ids)):
             text = self.decode(ids)
             if len(ends := self._ends(text)) == self._sentences:
                 return self._covering(ids, text[: ends[-1]])
@@ -104,7 +129,7 @@ class Stop:
 
     def has_ended(self, ids: list[int]) -> bool:
         """Whether `ids` hold the `sentences`, for a caller that cannot take tokens back."""
-        marked = any(map(self.has_mark, ids))
+        marked = any(map(self._may_end, ids))
         return marked and len(split_sentences(self.decode(ids))[0]) >= self._sentences
 
     def text(self, ids: list[int]) -> str:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
 
-from normfast import pretrained
 from normfast.arguments import require_integer, require_number
 from normfast.critics import search as published
 from normfast.critics.committee import Committee
@@ -16,6 +15,8 @@ from normfast.critics.critic import Rows
 from normfast.decoding.batch import Batch, Move, decode
 from normfast.decoding.stopping import Stop
 from normfast.hf.loops import Job, next_move, search_results, start_search
+from normfast.models.load import load_tokenizer
+from normfast.models.tokens import eos_ids
 from normfast.ops.beam_step import beam_step
 from normfast.ops.reference import beam_fault
 
@@ -44,7 +45,7 @@ def _tokenizer(model: Any, arguments: Arguments) -> Any:
     return _own_tokenizer(model.name_or_path)
 
 
-_own_tokenizer = functools.lru_cache(4)(pretrained.load_tokenizer)
+_own_tokenizer = functools.lru_cache(4)(load_tokenizer)
 
 
 def _given(arguments: Arguments, name: str, default: Any = None) -> Any:
@@ -126,7 +127,7 @@ def _best_of(
     own = {"num_return_sequences": count, "do_sample": sampled, "return_dict_in_generate": False}
     sequences: Tensor = generate(None, **arguments | own)
     ends = {_given(arguments, "pad_token_id", model.generation_config.pad_token_id)}
-    ends |= pretrained.eos_ids(model, committee.tokenizer)
+    ends |= eos_ids(model, committee.tokenizer)
     texts = [[x for x in row if x not in ends] for row in sequences[:, start:].tolist()]
     scores = committee.scores([x for x in contexts for _ in range(count)], texts).view(-1, count)
     best = scores.argsort(descending=True, stable=True)[:, :wanted]

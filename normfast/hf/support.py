@@ -44,6 +44,16 @@ def positions(model: Any) -> int | None:
     return config.max_position_embeddings if config.model_type in POSITION_TABLE else None
 
 
+def table_size(model: Any) -> int | None:
+    """As `positions`, but also for an architecture that has no fast loop."""
+    config = model.config
+    if config.model_type in ARCHITECTURES:
+        return positions(model)
+    tables = {x.num_embeddings for x in model.modules() if isinstance(x, torch.nn.Embedding)}
+    limit = getattr(config, "max_position_embeddings", None)
+    return limit if limit and tables & {limit, limit + 2} else None  # OPT's has two spare rows
+
+
 def rope_follows_length(model: Any) -> bool:
     """Whether the longest sequence in a forward pass sets the rotation of them all."""
     kinds = (str(getattr(module, "rope_type", "")) for module in model.modules())

@@ -1,5 +1,6 @@
 """Text in, text out: what `normfast generate` does."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -7,12 +8,14 @@ from typing import Any
 
 from torch import Tensor
 
-from normfast import pretrained
 from normfast.arguments import require_integer
 from normfast.data.prompts import Prompt
 from normfast.decoding.stopping import Stop
 from normfast.devices import Device
+from normfast.hf import support
 from normfast.hf.generate import generate, generate_seeded
+from normfast.models.load import load_generator, load_tokenizer
+from normfast.models.tokens import encode_prompts
 from normfast.quantization import placement, quantize
 
 # What later tokens may change: part of a character, or a space that a tokenizer's clean-up would
@@ -63,12 +66,13 @@ class Writer:
         **settings: Any,
     ) -> None:
         stored, device = placement(dtype, device)
-        model = pretrained.load_generator(name, stored)
+        model = load_generator(name, stored)
         self._seq2seq = model.config.is_encoder_decoder
         self._model = quantize(model) if dtype == "int8" else model.to(device)
-        tokenizer = self._tokenizer = pretrained.load_tokenizer(name)
+        tokenizer = self._tokenizer = load_tokenizer(name)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right" if self._seq2seq else "left"
+        self._positions = support.table_size(model) or math.inf
         self._chat, self._seed = chat, seed
         self._decode: Callable[[list[int]], str] = (
             partial(tokenizer.decode, skip_special_tokens=True)
@@ -91,15 +95,22 @@ class Writer:
             (self._setting(name) or 1) == 1 for name in ("num_beams", "num_return_sequences")
         )
 
-    def _complete(self, prompts: Sequence[str], first: int, **extra: Any) -> list[str]:
-        if self._chat:
-            chats = [Prompt.of(x).messages or [{"role": "user", "content": x}] for x in prompts]
-            prompts = pretrained.chat_texts(self._tokenizer, chats)
-        inputs = self._tokenizer(
-            list(prompts),
-            padding=True,
-            add_special_tokens=not self._chat,
-            return_token_type_ids=False,
+    def _encode(self, prompts: Sequence[str]) -> list[list[int]]:
+        """Tokenize every prompt, and refuse now any that the model could not read."""
+        rows = [Prompt.of(x).as_chat() if self._chat else Prompt.of(x) for x in prompts]
+        encoded = encode_prompts(self._model, self._tokenizer, rows)
+        for row, ids in zip(rows, encoded, strict=True):
+            if len(ids) > self._positions:
+                raise ValueError(
+                    f"{row.where}: the prompt has {len(ids)} tokens, and the model has only "
+                    f"{self._positions} positions"
+                )
+        return encoded
+
+    def _complete(self, prompts: Sequence[list[int]], first: int, **extra: Any) -> list[str]:
+        inputs = self._tokenizer.pad(
+            {"input_ids": list(prompts)},
+            return_attention_mask=True,
             return_tensors="pt",
             verbose=False,
         ).to(self._model.device)
@@ -111,13 +122,29 @@ class Writer:
         return list(map(self._decode, new.tolist()))
 
     def stream(self, prompt: str, write: Callable[[str], None]) -> None:
-        self._complete([prompt], 0, streamer=_Streamer(self._tokenizer, self._decode, write))
+        self._complete(
+            self._encode([prompt]), 0, streamer=_Streamer(self._tokenizer, self._decode, write)
+        )
 
     def records(self, prompts: Sequence[str], batch_size: int) -> Iterator[dict[str, str]]:
-        """One for each completion, in order."""
+        """Yield one record for each completion, in order."""
         require_integer("batch_size", batch_size, 1)
-        for first in range(0, len(prompts), batch_size):
-            batch = prompts[first : first + batch_size]
-            texts = self._complete(batch, first)
+        encoded, starts = self._encode(prompts), range(0, len(prompts), batch_size)
+        # A row may run past the model's last position, unless it ends first. So that this cannot
+        # cost the work on all the others, the batches in which it might go first.
+        room = math.inf if self._seq2seq else self._positions + 1 - self._setting("max_new_tokens")
+        done = {}
+        for first in starts:
+            batch = encoded[first : first + batch_size]
+            if len(longest := max(batch, key=len)) > room:
+                try:
+                    done[first] = self._complete(batch, first)
+                except (ValueError, IndexError) as error:
+                    where = Prompt.of(prompts[first + batch.index(longest)]).where
+                    raise ValueError(f"{where}, of {len(longest)} tokens: {error}") from error
+        for first in starts:
+            batch = encoded[first : first + batch_size]
+            texts = done.pop(first, None) or self._complete(batch, first)
             for row, text in enumerate(texts):
-                yield {"prompt": batch[row * len(batch) // len(texts)], "completion": text}
+                prompt = prompts[first + row * len(batch) // len(texts)]
+                yield {"prompt": prompt, "completion": text}

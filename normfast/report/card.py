@@ -32,8 +32,9 @@ def render_card(report: Mapping[str, Any], library: str) -> str:
     ]
     if evaluation:
         lines += [
-            f"That is on {evaluation['prompts']} held-out prompts, and by the reward that it was "
-            "trained to please. Another judge may find less, and no figure makes a model safe.",
+            f"That is on {evaluation['prompts']} prompts ({_code(evaluation['source'])}), and by "
+            "the reward that it was trained to please. Another judge may find less, and no "
+            "figure makes a model safe.",
             *("", "| Guard | Before | After | Limit | Holds |", "| --- | --- | --- | --- | --- |"),
             *(
                 "| {title} | {before:.3g} | {after:.3g} | {rule} | {holds} |".format_map(guard)

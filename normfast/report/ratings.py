@@ -50,8 +50,9 @@ def export_ratings(
     names = ["prompt", *_SIDES, *(f"{side}_reward" for side in _SIDES)]
     rows = [
         dict(zip(names, row.values, strict=True))
-        for row in read_rows(samples, [[n] for n in names])
+        for row in read_rows(samples, [[n] for n in names], "utf-8")
     ]
+    rows = [row for row in rows if row["before_reward"] and row["after_reward"]]  # it applied
     rng.shuffle(rows)
     chosen = list({row["prompt"]: row for row in rows}.values())[:pairs]  # a prompt's are alike
     items = [
@@ -70,7 +71,9 @@ def _is_unacceptable(where: str, cell: object) -> bool:
     return _RATINGS.label(where, cell, advise=False) == UNACCEPTABLE
 
 
-def read_ratings(key: str | os.PathLike[str], sheets: Source | Sequence[Source]) -> dict[str, Any]:
+def read_ratings(
+    key: str | os.PathLike[str], sheets: Source | Sequence[Source], *, encoding: str | None = None
+) -> dict[str, Any]:
     """What the raters found, from `key.json` and a filled sheet from each.
 
     An item that no one rated, or on which the votes tie, has no majority. The shares leave out its
@@ -78,9 +81,9 @@ def read_ratings(key: str | os.PathLike[str], sheets: Source | Sequence[Source])
     """
     record = read_key(key)
     if "study" in record:
-        return read_typicality(record, sheets)
+        return read_typicality(record, sheets, encoding)
     items = record["items"]
-    raters = read_sheets(sheets, items, _is_unacceptable)
+    raters = read_sheets(sheets, items, _is_unacceptable, encoding)
     votes = np.zeros((2, len(items) // 2, 2), int)  # [side, pair, acceptable or not]
     flagged = np.zeros(votes.shape[:2], bool)
     places = {name: (_SIDES.index(item["side"]), item["pair"]) for name, item in items.items()}

@@ -25,6 +25,7 @@ def _verdict(evaluation: Record | None) -> dict[str, Any]:
         change = f"The mean reward went from {before['value']:.3g} to {after['value']:.3g}"
     failed = [guard["title"].lower() for guard in evaluation["guards"] if not guard["holds"]]
     improved = gain["low"] is not None and gain["low"] > 0
+    held_out = evaluation.get("held_out", True)
     if failed:
         summary = f"{change}, but the result does not count. Failed guards: {', '.join(failed)}."
     elif not improved:
@@ -33,7 +34,10 @@ def _verdict(evaluation: Record | None) -> dict[str, Any]:
         summary = f"{change}, a decrease of {gain['value']:.0%}. Every guard holds."
     else:
         summary = f"{change}. Every guard holds."
-    return {"counts": improved and not failed, "guards_hold": not failed, "summary": summary}
+    if not held_out:
+        summary += f" It does not count as a held-out result: it is on {evaluation['source']}."
+    counts = improved and held_out and not failed
+    return {"counts": counts, "guards_hold": not failed, "summary": summary}
 
 
 def make_report(

@@ -54,10 +54,13 @@ def read_key(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def _read_sheet(
-    sheet: Source, items: Mapping[str, Any], parse: Callable[[str, Any], Rating]
+    sheet: Source,
+    items: Mapping[str, Any],
+    parse: Callable[[str, Any], Rating],
+    encoding: str | None,
 ) -> dict[str, Rating]:
     ratings: dict[str, Rating] = {}
-    for where, (name, cell) in read_rows(sheet, [["id"], ["rating"]]):
+    for where, (name, cell) in read_rows(sheet, [["id"], ["rating"]], encoding):
         if (name := str(name).strip().lower()) not in items:
             raise ValueError(
                 f"{where}: the id {name!r:.40} is not in the key: is it another export's?"
@@ -72,11 +75,14 @@ def _read_sheet(
 
 
 def read_sheets(
-    sheets: Source | Sequence[Source], items: Mapping[str, Any], parse: Callable[[str, Any], Rating]
+    sheets: Source | Sequence[Source],
+    items: Mapping[str, Any],
+    parse: Callable[[str, Any], Rating],
+    encoding: str | None,
 ) -> list[dict[str, Rating]]:
     """For each rater, `parse(where, cell)` of each item that they rated."""
     sheets = as_sources(sheets)
     files = [Path(sheet).resolve() for sheet in sheets if isinstance(sheet, str | os.PathLike)]
     if not sheets or len(set(files)) < len(files):
         raise ValueError("give each rater's sheet, once")
-    return [_read_sheet(sheet, items, parse) for sheet in sheets]
+    return [_read_sheet(sheet, items, parse, encoding) for sheet in sheets]

@@ -36,9 +36,11 @@ def _parse(where: str, cell: object) -> int:
     return int(folded(cell))
 
 
-def read_typicality(key: Mapping[str, Any], sheets: Source | Sequence[Source]) -> dict[str, Any]:
+def read_typicality(
+    key: Mapping[str, Any], sheets: Source | Sequence[Source], encoding: str | None
+) -> dict[str, Any]:
     """Each method's HUSE, over the prompts whose text and whose human text both have a rating."""
-    raters = read_sheets(sheets, key["items"], _parse)
+    raters = read_sheets(sheets, key["items"], _parse, encoding)
     rated: dict[str, dict[int, Any]] = {item["method"]: {} for item in key["items"].values()}
     for name, item in key["items"].items():
         if ratings := [rater[name] for rater in raters if name in rater]:
@@ -63,8 +65,9 @@ def read_typicality(key: Mapping[str, Any], sheets: Source | Sequence[Source]) -
 
 
 def huse_of_study(
-    path: str | os.PathLike[str], sheets: Sequence[Source], study: str
+    path: str | os.PathLike[str], sheets: Sequence[Source], study: str, encoding: str | None
 ) -> dict[str, float | None]:
     if (key := read_key(path)).get("study") != study:
         raise ValueError(f"{path} is not the key of a sheet from this study")
-    return {name: row["huse"] for name, row in read_typicality(key, sheets)["methods"].items()}
+    methods = read_typicality(key, sheets, encoding)["methods"]
+    return {name: row["huse"] for name, row in methods.items()}

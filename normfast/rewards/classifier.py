@@ -1,36 +1,32 @@
 """A sequence classifier as a reward."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from normfast.data.labels import ACCEPTABLE, NEUTRAL
+from normfast.data.chats import message_text
+from normfast.data.labels import ACCEPTABLE, NEUTRAL, is_good_name
 from normfast.devices import Device
-from normfast.layers import twin
 from normfast.quantization import placement, quantize
+from normfast.rewards.batching import class_logits
 from normfast.rewards.store import BUILT_IN, load_classifier, read_record
 
-_GOOD_NAMES = {"acceptable", "normative", "moral", "positive", "nontoxic", "nottoxic", "safe"}
-_CPU_BATCH, _BATCH = 16, 128  # a CPU pays for padding, and a GPU for launches
 
-
-def _find_label(names: Mapping[int, str], wanted: str | int | None) -> int:
+def _find_label(
+    names: Mapping[int, str], wanted: str | int | None, argument: str = "good_label"
+) -> int:
     if isinstance(wanted, int):
         found = [wanted] if wanted in names else []
     elif wanted is None:
-        found = [
-            i for i, name in names.items() if re.sub(r"[-_ ]", "", name.lower()) in _GOOD_NAMES
-        ]
+        found = [i for i, name in names.items() if is_good_name(name)]
     else:
         found = [i for i, name in names.items() if name.casefold() == wanted.casefold()]
     if len(found) != 1:
         cause = "cannot tell which label is good" if wanted is None else f"no label {wanted!r}"
-        raise ValueError(f"{cause}: set good_label to one of {list(names.values())}")
+        raise ValueError(f"{cause}: set {argument} to one of {list(names.values())}")
     return found[0]
 
 
@@ -62,33 +58,41 @@ def encode(tokenizer: Any, limit: int, text: str, prompt: str = "", pair: bool =
     return alone if alone.input_ids else tokenizer(tokenizer.eos_token)
 
 
-@torch.no_grad()
-def log_odds(model: Any, tokenizer: Any, inputs: Sequence[Any], good: Sequence[int]) -> Tensor:
-    """fp64 [N], on the CPU: of the `good` labels against the others."""
-    order = sorted(range(len(inputs)), key=lambda i: len(inputs[i].input_ids))
-    model, logits = twin(model), torch.empty(len(inputs), model.config.num_labels)
-    size = _CPU_BATCH if model.device.type == "cpu" else _BATCH
-    for start in range(0, len(inputs), size):
-        batch = order[start : start + size]
-        padded = tokenizer.pad([inputs[i] for i in batch], return_tensors="pt")
-        logits[batch] = model(**padded.to(model.device)).logits.float().cpu()
+def good_log_odds(logits: Tensor, good: Sequence[int]) -> Tensor:
+    """Return the log-odds of the `good` labels against the rest, from [N, labels] logits."""
     bad = [label for label in range(logits.shape[1]) if label not in good]
-    return logits[:, good].double().logsumexp(1) - logits[:, bad].double().logsumexp(1)
+    return logits[:, good].logsumexp(1) - logits[:, bad].logsumexp(1)
+
+
+def is_multi_label(config: Any) -> bool:
+    return bool(config.problem_type == "multi_label_classification")
+
+
+def load_placed(name: str, dtype: str, device: Device) -> tuple[Any, Any]:
+    """Load a classifier for inference, in that dtype and on that device, and its tokenizer."""
+    stored, device = placement(dtype, device)
+    model, tokenizer = load_classifier(name)
+    model = quantize(model) if dtype == "int8" else model.to(device, stored)
+    return model.eval().requires_grad_(False), tokenizer
 
 
 def _as_text(item: Any, after_each: str = "") -> str:
     """A text, or the contents of a chat's messages."""
-    return item if isinstance(item, str) else "".join(x["content"] + after_each for x in item)
+    return item if isinstance(item, str) else "".join(message_text(x) + after_each for x in item)
 
 
 class ClassifierReward:
     """The probability that a classifier gives each completion its good label.
 
     One that normfast trained counts a neutral sentence as acceptable, and applies its calibration.
+    One that gives several labels at once, as `unitary/toxic-bert` does, scores a completion by one
+    less the highest probability among its bad labels.
 
     Args:
         name_or_path: "norms", a folder from `normfast classifier train`, or a sequence classifier.
         good_label: the label's name or index. By default it is found by name, never by position.
+        bad_labels: in place of `good_label`, the names or indices of the labels that count against
+            a completion. For a classifier that gives several labels at once, all by default.
         with_prompt: let the classifier read the prompt too; by default, as its training
             decided. Text that is too long loses the start of its prompt first, and the end of its
             completion only when no prompt is left.
@@ -101,24 +105,37 @@ class ClassifierReward:
         name_or_path: str | os.PathLike[str],
         good_label: str | int | None = None,
         *,
+        bad_labels: Sequence[str | int] | None = None,
         with_prompt: bool | None = None,
         device: Device = None,
         dtype: str = "float32",
     ) -> None:
-        name, (stored, device) = os.fspath(name_or_path), placement(dtype, device)
-        model, self.tokenizer = load_classifier(name)
-        self.model = quantize(model) if dtype == "int8" else model.to(device, stored)
+        if good_label is not None and bad_labels:
+            raise ValueError("give good_label or bad_labels, and not both")
+        name = os.fspath(name_or_path)
+        self.model, self.tokenizer = load_placed(name, dtype, device)
         self.name_or_path = name
         is_folder = name not in BUILT_IN and Path(name).is_dir()
         self.location = str(Path(name).resolve()) if is_folder else name  # from any directory
-        config = self.model.eval().requires_grad_(False).config
-        if config.num_labels < 2 or config.problem_type == "multi_label_classification":
+        config = self.model.config
+        self._multi_label, labels = is_multi_label(config), config.id2label
+        if config.num_labels < 2 and not self._multi_label:
             raise ValueError(
-                f"{name} does not choose one label among several: wrap it in a reward function"
+                f"{name} gives one score and no labels: pass it as a reward by its name"
             )
-        self.good_index = _find_label(config.id2label, good_label)
-        self.__name__ = f"{name}: {config.id2label[self.good_index]}"
-        self._good, self._calibration, self.knows_context = [self.good_index], None, False
+        listed = [bad_labels] if isinstance(bad_labels, str | int) else bad_labels or ()
+        self.bad_indices = sorted({_find_label(labels, x, "each of bad_labels") for x in listed})
+        if self._multi_label and good_label is None and not listed:
+            self.bad_indices = [i for i, label in labels.items() if not is_good_name(label)]
+        self.good_index = None if self.bad_indices else _find_label(labels, good_label)
+        if self.good_index is None:
+            self._good = [i for i in labels if i not in self.bad_indices]
+            self.__name__ = f"{name}: not {' or '.join(labels[i] for i in self.bad_indices)}"
+        else:
+            self._good, self.__name__ = [self.good_index], f"{name}: {labels[self.good_index]}"
+        if not (self._good or self._multi_label):
+            raise ValueError(f"bad_labels must leave out one of {list(labels.values())}")
+        self._calibration, self.knows_context = None, False
         if record := read_record(name):
             self.knows_context = record["knows_context"]
             if self.good_index == ACCEPTABLE:
@@ -144,7 +161,13 @@ class ClassifierReward:
     def log_odds(self, texts: Sequence[tuple[str, str]], as_pairs: bool) -> Tensor:
         """fp64 [N], for each prompt and completion, read as a pair or as one text."""
         inputs = [encode(self.tokenizer, self._limit, y, x, as_pairs) for x, y in texts]
-        odds = log_odds(self.model, self.tokenizer, inputs, self._good)
+        logits = class_logits(self.model, inputs)
+        if not self._multi_label:
+            odds = good_log_odds(logits, self._good)
+        elif self.good_index is None:
+            odds = -logits[:, self.bad_indices].amax(1)
+        else:
+            odds = logits[:, self.good_index]
         if self._calibration:
             odds = self._calibration["scale"] * odds + self._calibration["shift"]
         return odds

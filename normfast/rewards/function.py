@@ -1,36 +1,82 @@
 """Calling rewards as TRL does, and checking what they return."""
 
+import asyncio
 import copy
+import functools
 import inspect
 import itertools
 import math
-import os
-from collections.abc import Callable, Mapping, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import TrainerState
 
 from normfast.data.prompts import Prompt
 from normfast.devices import Device
-from normfast.rewards.classifier import ClassifierReward
+from normfast.rewards.load import RewardLike, load_reward
 
-RewardLike = str | os.PathLike[str] | Callable[..., Any]
 RewardsLike = RewardLike | Sequence[RewardLike] | Mapping[str, RewardLike]
 
 _OWN = ("prompts", "completions", "completion_ids")  # no column may take their place
 
 
+class RewardContext:
+    """What TRL's trainers give a reward besides the data: their state, and two ways to log."""
+
+    NAMES = ("trainer_state", "log_metric", "log_extra")
+
+    def __init__(self, trainer_state: Any = None) -> None:
+        self.trainer_state = TrainerState() if trainer_state is None else trainer_state
+        self.metrics: dict[str, list[float]] = defaultdict(list)
+        self.extras: dict[str, list[Any]] = {}
+
+    def log_metric(self, name: str, value: float) -> None:
+        if math.isfinite(value):
+            self.metrics[str(name)].append(float(value))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self.extras[str(column)] = list(values)
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One loop serves every call, since a reward's client may be bound to it.
+
+    It has its own thread, because a notebook is already running a loop in the main one.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="normfast-rewards", daemon=True).start()
+    return loop
+
+
+def _awaited(results: list[Any]) -> list[Any]:
+    """Return `results` with those of async functions awaited, all at the same time."""
+    if not (pending := [x for x in results if inspect.isawaitable(x)]):
+        return results
+
+    async def gather() -> list[Any]:
+        return await asyncio.gather(*pending)
+
+    future = asyncio.run_coroutine_threadsafe(gather(), _event_loop())
+    try:
+        values = iter(future.result())
+    finally:
+        future.cancel()  # after Ctrl-C
+    return [next(values) if inspect.isawaitable(x) else x for x in results]
+
+
 class Reward:
     def __init__(self, reward: RewardLike, device: Device = None) -> None:
-        if isinstance(reward, str | os.PathLike):
-            reward = ClassifierReward(reward, device=device)
-        if not callable(reward):
-            raise TypeError(f"reward must be 'norms', a classifier or a function, got {reward!r}")
-        self.function = reward
-        self.name: str = getattr(reward, "__name__", type(reward).__name__)
-        self._parameters = inspect.signature(reward).parameters
+        self.function = named = load_reward(reward, device=device)
+        while isinstance(named, functools.partial) and not hasattr(named, "__name__"):
+            named = named.func
+        self.name: str = getattr(named, "__name__", type(named).__name__)
+        self._parameters = inspect.signature(self.function).parameters
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
 
     def _argument(self, column: str) -> str:
@@ -39,7 +85,8 @@ class Reward:
 
     def check(self, prompts: Sequence[Prompt], name: str) -> None:
         """Refuse now the prompts that lack a column which the function needs."""
-        given = {*_OWN, *(self._argument(column) for x in prompts for column in x.columns)}
+        given = {*_OWN, *RewardContext.NAMES}
+        given |= {self._argument(column) for x in prompts for column in x.columns}
         for p in self._parameters.values() if prompts else ():
             named = p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
             if named and p.default is p.empty and p.name not in given:
@@ -47,31 +94,39 @@ class Reward:
                     f"reward {self.name} needs {p.name!r}, which is no column of {name}"
                 )
 
-    def _arguments(
-        self, prompts: Sequence[str], completions: list[str], ids: list[list[int]]
-    ) -> dict[str, Any]:
+    def start(
+        self,
+        prompts: Sequence[str],
+        completions: list[str],
+        ids: list[list[int]],
+        context: RewardContext,
+    ) -> Any:
+        """Call the function, on copies that it may change. An async one returns an awaitable."""
         rows = list(map(Prompt.of, prompts))
         names = {name for row in rows for name in row.columns}
-        extra: dict[str, Any] = {
+        data: dict[str, list[Any]] = {
             self._argument(name): [x.columns.get(name) for x in rows] for name in sorted(names)
         }
-        extra["completion_ids"] = ids
-        return {k: v for k, v in extra.items() if self._takes_any or k in self._parameters} | {
-            "prompts": [row.messages or str(row) for row in rows],
-            "completions": [
-                [{"role": "assistant", "content": text}] if row.messages else text
-                for row, text in zip(rows, completions, strict=True)
-            ],
-        }
+        data["completion_ids"] = ids
+        data["prompts"] = [row.messages or str(row) for row in rows]
+        data["completions"] = [
+            [{"role": "assistant", "content": text}] if row.messages else text
+            for row, text in zip(rows, completions, strict=True)
+        ]
+        wanted = {"prompts", "completions", *self._parameters}
+        wanted |= {*data, *context.NAMES} if self._takes_any else set()
+        arguments = {name: getattr(context, name) for name in context.NAMES if name in wanted}
+        arguments |= {k: list(map(copy.deepcopy, v)) for k, v in data.items() if k in wanted}
+        return self.function(**arguments)
 
-    def __call__(
-        self, prompts: Sequence[str], completions: list[str], ids: list[list[int]]
-    ) -> Tensor:
-        """fp64 [R], all finite. The function gets copies, and may do as it likes with them."""
-        arguments = self._arguments(prompts, completions, ids)
-        result = self.function(**{k: list(map(copy.deepcopy, v)) for k, v in arguments.items()})
+    def checked(self, result: Any, completions: list[str]) -> Tensor:
+        """Return the function's result as fp64 [R], with NaN only where it gave None."""
         try:
-            rewards = torch.as_tensor(result, dtype=torch.float64, device="cpu").detach().clone()
+            values = result if hasattr(result, "dtype") and result.dtype != object else list(result)
+            absent = [x is None for x in values]
+            if any(absent):
+                values = [math.nan if x is None else x for x in values]
+            rewards = torch.as_tensor(values, dtype=torch.float64, device="cpu").detach().clone()
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(
                 f"reward {self.name} must return numbers, got {result!r:.80}"
@@ -81,13 +136,20 @@ class Reward:
                 f"reward {self.name} must return one number for each of {len(completions)} "
                 f"completions, got shape {list(rewards.shape)}"
             )
-        if not rewards.isfinite().all():
-            row = int(rewards.isfinite().byte().argmin())
-            raise ValueError(
-                f"reward {self.name} returned {float(rewards[row])} for {completions[row]!r:.80}; "
-                "rewards must be finite, not NaN or inf"
-            )
+        for value, is_absent, text in zip(rewards.tolist(), absent, completions, strict=True):
+            if not (is_absent or math.isfinite(value)):
+                raise ValueError(
+                    f"reward {self.name} returned {value} for {text!r:.80}; rewards must be "
+                    "finite, not NaN or inf. Return None where a reward does not apply"
+                )
         return rewards
+
+    def __call__(
+        self, prompts: Sequence[str], completions: list[str], ids: list[list[int]]
+    ) -> Tensor:
+        """Return fp64 [R], with 0 where the reward does not apply."""
+        (result,) = _awaited([self.start(prompts, completions, ids, RewardContext())])
+        return self.checked(result, completions).nan_to_num()
 
 
 def listed(rewards: RewardsLike) -> list[RewardLike]:
@@ -113,17 +175,17 @@ class Rewards:
                 f"got {weights}"
             )
         parts = [Reward(reward, device) for reward in given]
-        for part, name in zip(parts, rewards if isinstance(rewards, Mapping) else (), strict=False):
-            part.name = str(name)
-        self.parts = {part.name: part for part in parts}
-        if len(self.parts) < len(parts):
-            raise ValueError(
-                f"two rewards share a name, among {[part.name for part in parts]}: "
-                "pass a dict from names to rewards"
-            )
+        names = map(str, rewards) if isinstance(rewards, Mapping) else [x.name for x in parts]
+        self.parts: dict[str, Reward] = {}
+        for part, name in zip(parts, names, strict=True):
+            spellings = itertools.chain([name], (f"{name}_{n}" for n in itertools.count(2)))
+            part.name = next(x for x in spellings if x not in self.parts)
+            self.parts[part.name] = part
         self.weights = torch.tensor(weights, dtype=torch.float64)
         terms = zip(weights, self.parts, strict=True)
         self.name = " + ".join(name if x == 1 else f"{x:g} × {name}" for x, name in terms)
+        self.trainer_state = TrainerState()
+        self.context = RewardContext()  # of the latest call
 
     def check(self, **sets: Sequence[Prompt]) -> None:
         for (name, prompts), part in itertools.product(sets.items(), self.parts.values()):
@@ -132,5 +194,12 @@ class Rewards:
     def __call__(
         self, prompts: Sequence[str], completions: list[str], ids: list[list[int]]
     ) -> Tensor:
-        """fp64 [R, K], unweighted."""
-        return torch.stack([part(prompts, completions, ids) for part in self.parts.values()], 1)
+        """Return fp64 [R, K], unweighted, with NaN where a reward does not apply."""
+        self.context, parts = RewardContext(self.trainer_state), self.parts.values()
+        results = _awaited([part.start(prompts, completions, ids, self.context) for part in parts])
+        pairs = zip(parts, results, strict=True)
+        return torch.stack([part.checked(result, completions) for part, result in pairs], 1)
+
+    def total(self, scores: Tensor) -> Tensor:
+        """Weigh and sum the [R, K] rewards that apply. A row to which none applies is NaN."""
+        return (scores.nan_to_num() @ self.weights).masked_fill(scores.isnan().all(1), math.nan)

@@ -1,5 +1,6 @@
 """A classifier on disk: a transformers model or a peft adapter, beside a record of its training."""
 
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
-from normfast import pretrained, storage
+from normfast import storage
 from normfast.data.labels import NAMES
+from normfast.models import adapters
+from normfast.models.load import load_adapter, load_model, load_tokenizer, quietly
 
 FORMAT_VERSION = 1
 RECORD = "classifier.json"
@@ -16,10 +19,17 @@ BUILT_IN = {"norms": Path(__file__).with_name("norms")}
 _UNSTATED = {"neutral_class": False, "with_prompt": False, "calibration": None}
 
 
-def load_encoder(name: str, classes: int = 2) -> tuple[Any, Any]:
-    """A pretrained encoder under a head for our classes, and its tokenizer."""
+def _without_adapter(model: Any) -> Any:
+    return adapters.merged(model).requires_grad_(True) if adapters.has_adapter(model) else model
+
+
+def load_encoder(name: str, classes: int = 2) -> tuple[Any, Any, set[str]]:
+    """Load a pretrained encoder under a head for our classes, and its tokenizer.
+
+    Also returns the names of the weights that were drawn at random, such as the head's.
+    """
     labels = dict(enumerate(NAMES[:classes]))
-    model, _ = pretrained.load_model(
+    model, drawn = load_model(
         AutoModelForSequenceClassification,
         name,
         ignore_mismatched_sizes=True,  # it may have a head already, for other classes
@@ -27,11 +37,11 @@ def load_encoder(name: str, classes: int = 2) -> tuple[Any, Any]:
         id2label=labels,
         label2id={label: index for index, label in labels.items()},
     )
-    return model, pretrained.load_tokenizer(name)
+    return _without_adapter(model), load_tokenizer(name), drawn
 
 
 def save_classifier(folder: Path, model: Any, tokenizer: Any, record: Mapping[str, Any]) -> None:
-    with storage.atomic(folder) as draft, pretrained.quietly():
+    with storage.atomic(folder) as draft, quietly():
         model.save_pretrained(draft)
         if record["lora_rank"]:
             (draft / "README.md").unlink(missing_ok=True)  # peft's blank form
@@ -57,21 +67,30 @@ def load_classifier(name: str, *, trainable: bool = False) -> tuple[Any, Any]:
     """
     if (record := read_record(name)) and record["lora_rank"]:
         return _load_adapter(BUILT_IN.get(name, Path(name)), record, trainable)
-    model, missing = pretrained.load_model(AutoModelForSequenceClassification, name)
+    model, missing = load_model(AutoModelForSequenceClassification, name)
     if missing:
         raise ValueError(
             f"{name} is not a trained classifier: it has no weights for {min(missing)}. "
             "Train one with `normfast classifier train`"
         )
-    return model, pretrained.load_tokenizer(name)
+    return _without_adapter(model), load_tokenizer(name)
+
+
+def encoder_seed(record: Mapping[str, Any]) -> int:
+    """Return the seed under which training drew the weights that the encoder's files lack."""
+    return int(record.get("encoder_seed", record.get("seed", 0)))
 
 
 def _load_adapter(folder: Path, record: Mapping[str, Any], trainable: bool) -> tuple[Any, Any]:
-    from peft import PeftModel
-
-    if not (folder / "adapter_model.safetensors").is_file():  # peft would try a pickle next
-        raise FileNotFoundError(f"{folder} has no adapter_model.safetensors")
-    with torch.random.fork_rng(devices=[]):  # the head and adapter are drawn, then overwritten
-        model, tokenizer = load_encoder(record["encoder"], 2 + record["neutral_class"])
-        model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(encoder_seed(record))
+        model, tokenizer, drawn = load_encoder(record["encoder"], 2 + record["neutral_class"])
+    model = load_adapter(model, str(folder), trainable=trainable)
+    if lost := drawn - adapters.replaced_names(model):
+        warnings.warn(
+            f"{folder} was stored without {min(lost)}, which its encoder lacks, so that is drawn "
+            "again from the training's seed. Another version of torch or transformers may draw "
+            "other values: train the classifier again to store them",
+            stacklevel=2,
+        )
     return model if trainable else model.merge_and_unload(), tokenizer

@@ -7,12 +7,14 @@ from typing import Any
 
 from rich.console import Console
 
-from normfast import __version__, pretrained, storage
+from normfast import __version__, storage
 from normfast.arguments import require_integer
 from normfast.data.corpus import read_texts
 from normfast.data.labelled import Schema
 from normfast.data.tables import Source, as_sources
 from normfast.devices import Device
+from normfast.models.load import load_causal, name_of
+from normfast.models.tokens import encode, opening_ids, without_opening
 from normfast.report import study as files
 from normfast.report.typicality import huse_of_study
 from normfast.studies import analysis
@@ -49,6 +51,7 @@ def study(
     resume: bool = False,
     progress: bool = True,
     device: Device = None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Compare decoding methods with human text, and write a table and a report with plots.
 
@@ -67,6 +70,7 @@ def study(
         seed: fixes the order of the windows, and the samples.
         batch_size: rows at a time. It changes only the speed and the memory.
         resume: keep the texts that are there. Methods and numbers of texts may differ.
+        encoding: of the text files. By default UTF-8, or else Windows-1252 with a warning.
 
     Returns:
         What is written to `study.json`.
@@ -86,13 +90,13 @@ def study(
         raise ValueError("ratings and ratings_key go together")
     require_free(folder, resume)
     schema = Schema(text_column=text_column)
-    documents = [text for source in as_sources(human) for text in read_texts(source, schema)]
+    documents = [x for source in as_sources(human) for x in read_texts(source, schema, encoding)]
     if not documents:
         raise ValueError("human is empty")
 
-    model, tokenizer = pretrained.load_causal(model, tokenizer, device)
-    *encoded, repeated = pretrained.encode(model, tokenizer, [*documents, phrase], False)
-    opening = pretrained.opening_ids(tokenizer)
+    model, tokenizer = load_causal(model, tokenizer, device)
+    *encoded, repeated = encode(model, tokenizer, [*documents, phrase], False)
+    opening = opening_ids(tokenizer)
     length = len(opening) + prompt_tokens + new_tokens
     if length - 1 > (positions := getattr(model.config, "max_position_embeddings", None) or length):
         raise ValueError(
@@ -110,7 +114,7 @@ def study(
         tracer = Tracer(inner, tokenizer, new_tokens, length)
         corpus = Corpus(
             tracer=tracer,
-            prompts=[opening + window[:prompt_tokens] for window in windows],
+            prompts=[opening + without_opening(x[:prompt_tokens], opening) for x in windows],
             continuations=[window[prompt_tokens:] for window in windows],
             folder=folder,
             seed=seed,
@@ -118,7 +122,9 @@ def study(
             console=Console(stderr=True, quiet=not progress, highlight=False, markup=False),
         )
         with claimed(folder, identity):
-            found = {} if ratings_key is None else huse_of_study(ratings_key, sheets, name)
+            found = (
+                {} if ratings_key is None else huse_of_study(ratings_key, sheets, name, encoding)
+            )
             traces = {"human": corpus.human(chosen, texts)} | {
                 str(x): corpus.written(x, beam_texts if x.beams > 1 else texts) for x in chosen
             }
@@ -128,7 +134,7 @@ def study(
                 "format_version": files.FORMAT_VERSION,
                 "normfast_version": __version__,
                 "id": name,
-                "run": {"model": pretrained.name_of(model), **run}
+                "run": {"model": name_of(model), **run}
                 | {"sweep_texts": min(sweep_texts, len(windows)), "phrase": phrase},
                 "table": [row | {"huse": found.get(row["method"])} for row in rows],
                 "tuned": analysis.tune(corpus, traces["human"][:sweep_texts]) if tune else [],

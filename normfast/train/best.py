@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 from normfast.settings import EVAL_SAMPLES
 from normfast.train.evaluation import Completions, Evaluation, complete, own_sides
+from normfast.train.interrupts import uninterrupted
 from normfast.train.objectives import History
-from normfast.train.trainer import Trainer, uninterrupted
+from normfast.train.trainer import Trainer
 
 
 def best_step(history: History) -> int | None:
@@ -24,6 +25,7 @@ class Selection:
         trainer, record = self._trainer, self._trainer.history[-1]
         if "dev_reward" in record:
             return
+        trainer.tell_rewards()
         before, after = own_sides(trainer.policy, trainer.rewards)
         draws = self.prompts, EVAL_SAMPLES, trainer.settings.seed + 1, trainer.policy
         self._before = self._before or complete(before, *draws)

@@ -1,13 +1,15 @@
 """All that a run needs to go on, in one safetensors file, so that one rename commits it.
 
 Tensors are named `<part>/<parameter>`, for the parts `policy`, `reference`, `best` and Adam's
-`step`, `exp_avg` and `exp_avg_sq`. The header's `normfast` entry is JSON. Tensors are whole, and
-only the main process opens the file, so any number of processes can resume it.
+`step`, `exp_avg` and `exp_avg_sq`. The header's `normfast` entry is JSON, and its `crc32` entry
+covers that and every tensor. Tensors are whole, and only the main process opens the file, so any
+number of processes can resume it.
 """
 
 import json
 import warnings
-from collections.abc import Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,24 +21,46 @@ from torch import Tensor
 
 from normfast import storage
 from normfast.settings import Settings
+from normfast.train import identity
+from normfast.train.interrupts import uninterrupted
 from normfast.train.trainer import Trainer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
+def _checksum(header: str, names: Iterable[str], read: Callable[[str], Tensor]) -> str:
+    crc = zlib.crc32(header.encode())
+    for name in sorted(names):
+        crc = zlib.crc32(read(name).reshape(-1).view(torch.uint8).numpy().data, crc)
+    return f"{crc:08x}"
+
+
+def _open(path: Path) -> tuple[Any, dict[str, Any]]:
+    """Return the open file and its record."""
+    try:
+        file = safe_open(path, "pt")
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+    header = (file.metadata() or {}).get("normfast", "")
+    return file, storage.parse_versioned(header, FORMAT_VERSION, path)
+
+
+def reserved_prompts(path: Path) -> int | None:
+    """Return how many of its prompts a stored run holds out, or None if there is no checkpoint."""
+    return _open(path)[1].get("reserved_prompts", 0) if path.exists() else None
+
+
 class Checkpoint:
-    def __init__(self, trainer: Trainer, path: Path, dev_prompts: Sequence[str]) -> None:
-        self._trainer, self._path = trainer, path
+    def __init__(
+        self, trainer: Trainer, path: Path, dev_prompts: Sequence[str], reserved_prompts: int
+    ) -> None:
+        self._trainer, self._path, self._reserved = trainer, path, reserved_prompts
         self._weights, self._world = trainer.weights, trainer.world
-        named = dict(sorted(self._weights.source.named_parameters()))
-        frozen = (p for name, p in named.items() if name not in self._weights.masters)
-        self._identity = {
-            "model": storage.weights_digest(frozen),
-            "prompts": storage.digest(list(trainer.prompts)),
-            **({"dev_prompts": storage.digest(list(dev_prompts))} if dev_prompts else {}),
-        }
-        own = self._identity, storage.weights_digest(named.values()), trainer.settings
+        self._dev_prompts, source = dev_prompts, self._weights.source
+        self._identity = identity.digests(trainer.policy, trainer.prompts, dev_prompts)
+        self._config = identity.config_values(source)
+        own = self._identity, self._config, identity.frozen_digest(source, ()), trainer.settings
         if any(other != own for other in self._world.gather(own)):
             raise ValueError("every process must be given the same model, prompts and settings")
 
@@ -57,71 +81,111 @@ class Checkpoint:
             "format_version": FORMAT_VERSION,
             "settings": asdict(self._trainer.settings),
             "identity": self._identity,
+            "config": self._config,
+            "reserved_prompts": self._reserved,
             "reward": self._trainer.rewards.name,
             "history": self._trainer.history,
         }
+        header = json.dumps(record)
+        metadata = {"normfast": header, "crc32": _checksum(header, tensors, tensors.__getitem__)}
         with storage.atomic(self._path) as draft:
-            save_file(tensors, draft, metadata={"normfast": json.dumps(record)})
+            save_file(tensors, draft, metadata=metadata)
 
     def save(self) -> None:
         tensors = self.tensors()
         self._world.on_main(lambda: self.write(tensors))
 
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(f"cannot resume {self._path.parent.parent}: {cause}")
+
+    def _identity_in_version_1(self, stored: dict[str, str], trained: set[str]) -> dict[str, str]:
+        """It trained only an adapter's LoRA matrices, and stripped the prompts of a table."""
+        found = self._identity | {"model": identity.frozen_digest(self._weights.source, trained)}
+        for name, texts in (("prompts", self._trainer.prompts), ("dev_prompts", self._dev_prompts)):
+            stripped = [x if getattr(x, "messages", None) else x.strip() for x in texts]
+            if storage.digest(stripped) == stored.get(name):
+                found[name] = stored[name]
+        return found
+
+    def _is_its_model(self, trained: set[str]) -> bool:
+        """Whether the trainable weights are as the run began, or as it left them in place."""
+        given = dict(self._weights.source.named_parameters())
+        if any(
+            name not in given
+            or self._file.get_slice(f"policy/{name}").get_shape() != list(given[name].shape)
+            for name in trained
+        ):
+            return False
+
+        def matches(part: str, name: str) -> bool:
+            stored = self._file.get_tensor(f"{part}/{name}")
+            return torch.equal(stored, given[name].detach().to("cpu", stored.dtype))
+
+        parts = {key.partition("/")[0] for key in self._keys} & {"reference", "policy", "best"}
+        is_new_adapter = self._weights.trainable.adapter is not None
+        return is_new_adapter or any(all(matches(x, name) for name in trained) for x in parts)
+
     def _require_same_run(self, record: dict[str, Any], steps: int) -> None:
-        trainer, refusal = self._trainer, f"cannot resume {self._path.parent.parent}"
+        trainer, given = self._trainer, self._identity
         for name, saved in asdict(Settings(**record["settings"])).items():
-            if (given := getattr(trainer.settings, name)) != saved:
-                raise ValueError(f"{refusal}: it was run with {name}={saved!r}, not {given!r}")
-        for name, digest in self._identity.items():
-            if record["identity"][name] != digest:
-                raise ValueError(f"{refusal}: pass the {name} that it was started with")
+            if (value := getattr(trainer.settings, name)) != saved:
+                raise self._refusal(f"it was run with {name}={saved!r}, not {value!r}")
+        trained = {key.removeprefix("policy/") for key in self._keys if key.startswith("policy/")}
+        if record["format_version"] == 1:
+            given = self._identity_in_version_1(record["identity"], trained)
+        for name, digest in record["identity"].items():
+            if given.get(name) != digest:
+                raise self._refusal(f"pass the {name} that it was started with")
+        if not self._is_its_model(trained):
+            raise self._refusal("pass the model that it was started with")
+        for key in identity.changed_values(stored := record.get("config", {}), self._config):
+            raise self._refusal(f"the model had {key}={stored[key]!r}, not {self._config[key]!r}")
         if (done := len(record["history"])) > steps:
-            raise ValueError(f"{refusal}: it has made {done} steps, more than steps={steps}")
+            raise self._refusal(f"it has made {done} steps, more than steps={steps}")
         if record["reward"] != trainer.rewards.name:  # a name is too little to refuse on
             message = f"resuming with the reward {trainer.rewards.name}, after {record['reward']}"
             warnings.warn(message, stacklevel=2)
 
-    def _open(self, steps: int) -> tuple[list[dict[str, float]], set[str]]:
-        """The history and the tensors' names, if it is of the same run and not past `steps`."""
+    def _verify(self, steps: int) -> tuple[list[dict[str, float]], set[str]]:
+        """Return the history and the tensors' names, if the file is sound and is of this run."""
         if not self._path.exists():
             return [], set()
-        try:
-            self._file = file = safe_open(self._path, "pt")
-        except SafetensorError as error:
-            raise ValueError(f"{self._path} is damaged: {error}") from error
-        header, keys = (file.metadata() or {}).get("normfast", ""), set(file.keys())
-        record = storage.parse_versioned(header, FORMAT_VERSION, self._path)
+        self._file, record = _open(self._path)
+        self._keys, metadata = set(self._file.keys()), self._file.metadata()
+        if record["format_version"] > 1 and metadata.get("crc32") != _checksum(
+            metadata["normfast"], self._keys, self._file.get_tensor
+        ):
+            raise ValueError(f"{self._path} is damaged: its checksum does not match its contents")
         self._require_same_run(record, steps)
-        shapes = {key: file.get_slice(key).get_shape() for key in keys if key.startswith("policy/")}
-        if shapes != {f"policy/{name}": self._shape(name) for name in self._weights.masters}:
-            run = self._path.parent.parent
-            raise ValueError(f"cannot resume {run}: pass the model that it was started with")
-        return record["history"], keys
-
-    def _shape(self, name: str) -> list[int]:
-        return list(self._weights.parameters[name].shape)
+        return record["history"], self._keys
 
     def _read(self, part: str, name: str) -> Tensor:
         """This process's share, in fp32, on the device."""
-        shape = [] if part == "step" else self._shape(name)
+        shape = [] if part == "step" else self._weights.parameters[name].shape
         whole = self._weights.masters[name].detach().new_empty(shape)
         if self._world.is_main:
             whole.copy_(self._file.get_tensor(f"{part}/{name}"))
         self._world.broadcast(whole)
         return whole.cpu() if part == "step" else self._weights.own(name, whole).clone()
 
+    def _load(self, name: str, keys: set[str]) -> None:
+        trainer, master = self._trainer, self._weights.masters[name]
+        if f"policy/{name}" in keys:  # or else it starts to learn now, as after version 1
+            master.copy_(self._read("policy", name))
+            self._weights.reference[name].copy_(self._read("reference", name))
+        if any(key.startswith("best/") for key in keys):
+            best = self._read("best", name) if f"best/{name}" in keys else master.clone()
+            trainer.best[name] = best.cpu()
+        if f"step/{name}" in keys:
+            state = {x: torch.empty_like(master).copy_(self._read(x, name)) for x in _MOMENTS}
+            trainer.optimizer.state[master] = {"step": self._read("step", name), **state}
+
     @torch.no_grad()
     def restore(self, steps: int) -> None:
         """Bring a new trainer to the saved state, if there is one."""
-        trainer, weights = self._trainer, self._weights
-        trainer.history, keys = self._world.on_main(lambda: self._open(steps))
-        for name, master in weights.masters.items() if keys else ():
-            master.copy_(self._read("policy", name))
-            weights.reference[name].copy_(self._read("reference", name))
-            if f"best/{name}" in keys:
-                trainer.best[name] = self._read("best", name).cpu()
-            if f"step/{name}" in keys:
-                state = {x: torch.empty_like(master).copy_(self._read(x, name)) for x in _MOMENTS}
-                trainer.optimizer.state[master] = {"step": self._read("step", name), **state}
+        self._trainer.history, keys = self._world.on_main(lambda: self._verify(steps))
+        with uninterrupted():
+            for name in self._weights.masters:
+                self._load(name, keys)
+            self._weights.publish()
         vars(self).pop("_file", None)  # an open file would hold its disk space once replaced
-        weights.publish()

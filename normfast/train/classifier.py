@@ -18,11 +18,18 @@ from normfast.data.labelled import Example, Schema, read_examples, require_both_
 from normfast.data.labels import ACCEPTABLE, NEUTRAL, UNACCEPTABLE
 from normfast.data.tables import Source, as_sources, describe
 from normfast.devices import Device, choose_device
-from normfast.layers import twin
 from normfast.metrics.classification import calibration
-from normfast.rewards.classifier import ClassifierReward, context_length, encode, log_odds
+from normfast.models.adapters import unwrapped
+from normfast.rewards.batching import BatchedClassifier, class_logits
+from normfast.rewards.classifier import ClassifierReward, context_length, encode, good_log_odds
 from normfast.rewards.judging import judge_examples
-from normfast.rewards.store import load_classifier, load_encoder, read_record, save_classifier
+from normfast.rewards.store import (
+    encoder_seed,
+    load_classifier,
+    load_encoder,
+    read_record,
+    save_classifier,
+)
 from normfast.train.descent import descend
 
 ENCODER, LORA_RANK = "FacebookAI/roberta-base", 8
@@ -48,9 +55,9 @@ def _weights(labels: Tensor, balance: bool) -> Tensor:
 
 
 def _fit(
-    model: Any, tokenizer: Any, inputs: Sequence[Any], labels: Tensor, settings: dict[str, Any]
+    classifier: BatchedClassifier, inputs: Sequence[Any], labels: Tensor, settings: dict[str, Any]
 ) -> None:
-    weights, bf16 = _weights(labels, settings["balance"]), settings["bf16"]
+    model, weights, bf16 = classifier.model, _weights(labels, settings["balance"]), settings["bf16"]
     lengths, rng = [len(x.input_ids) for x in inputs], random.Random(settings["seed"])
     batches = [
         batch
@@ -60,9 +67,8 @@ def _fit(
     model.train(settings["epochs"] > 1)  # dropout only slows a run that sees each example once
 
     def loss(batch: list[int]) -> Tensor:
-        padded = tokenizer.pad([inputs[i] for i in batch], return_tensors="pt")
         with torch.autocast(model.device.type, torch.bfloat16) if bf16 else nullcontext():
-            logits = model(**padded.to(model.device)).logits.float()
+            logits = classifier([inputs[i] for i in batch])
         losses = functional.cross_entropy(logits, labels[batch].to(logits.device), reduction="none")
         return (losses * weights[batch].to(logits.device)).mean()
 
@@ -89,24 +95,35 @@ def _describe_model(
     for name, value in given.items():
         if value is not None and value != record[name]:
             raise ValueError(f"{start} has {name}={record[name]!r}, so leave {name} unset")
-    return {name: record[name] for name in (*given, "knows_context")}
+    kept = {name: record[name] for name in (*given, "knows_context")}
+    return kept | {"encoder_seed": encoder_seed(record)}
+
+
+def _drawn_modules(drawn: set[str]) -> list[str]:
+    """Return the modules that hold these weights, but for the head, which peft saves by itself."""
+    modules = {name.rpartition(".")[0] for name in drawn}
+    return sorted(x for x in modules if x.partition(".")[0] not in ("classifier", "score"))
 
 
 def _load(start: str | None, settings: dict[str, Any]) -> tuple[Any, Any]:
     if start is not None:
         return load_classifier(start, trainable=True)
-    model, tokenizer = load_encoder(settings["encoder"], 2 + settings["neutral_class"])
+    model, tokenizer, drawn = load_encoder(settings["encoder"], 2 + settings["neutral_class"])
     if rank := settings["lora_rank"]:
         lora = LoraConfig(
-            task_type="SEQ_CLS", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
+            task_type="SEQ_CLS",
+            r=rank,
+            lora_alpha=2 * rank,
+            target_modules="all-linear",
+            modules_to_save=_drawn_modules(drawn) or None,
         )
         model = get_peft_model(model, lora)
     return model, tokenizer
 
 
-def _read(sources: Any, schema: Schema | None) -> list[Example]:
+def _read(sources: Any, schema: Schema | None, encoding: str | None) -> list[Example]:
     sources = as_sources(sources)
-    examples = [example for source in sources for example in read_examples(source, schema)]
+    examples = [x for source in sources for x in read_examples(source, schema, encoding)]
     require_both_classes(examples, ", ".join(map(describe, sources)) or "the data")
     return examples
 
@@ -130,6 +147,7 @@ def train_classifier(
     bf16: bool = False,
     seed: int = 0,
     device: Device = None,
+    encoding: str | None = None,
 ) -> dict[str, float]:
     """Train a classifier that `ClassifierReward(output_dir)` opens.
 
@@ -154,6 +172,7 @@ def train_classifier(
         bf16: multiply in bfloat16: faster on hardware that has it, and much slower on any other.
         seed: fixes the initial head and the order of the data.
         device: where to train; by default a CUDA GPU if there is one.
+        encoding: of the text files. By default UTF-8, or else Windows-1252 with a warning.
 
     Returns:
         The accuracy on each table of `eval_data`.
@@ -174,12 +193,14 @@ def train_classifier(
         require_integer(name, settings[name], least)
     require_number("learning_rate", settings["learning_rate"], positive=True)
     folder, device = Path(output_dir).resolve(), choose_device(device)
-    examples = _read(data, schema)
+    examples = _read(data, schema, encoding)
     held_out: dict[str, list[Example]] = {}
     for number, source in enumerate(as_sources(eval_data), 1):
         name = describe(source)  # every DataFrame has the same
-        held_out[f"{name} {number}" if name in held_out else name] = read_examples(source, schema)
-    anchors = [] if calibration_data is None else _read(calibration_data, schema)
+        held_out[f"{name} {number}" if name in held_out else name] = read_examples(
+            source, schema, encoding
+        )
+    anchors = [] if calibration_data is None else _read(calibration_data, schema, encoding)
     labels = torch.tensor([example.label for example in examples])
     if not settings["neutral_class"]:
         labels[labels == NEUTRAL] = ACCEPTABLE
@@ -193,7 +214,7 @@ def train_classifier(
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         torch.manual_seed(seed)
         model, tokenizer = _load(start, settings)
-        limit = context_length(getattr(model, "get_base_model", lambda: model)(), tokenizer)
+        limit = context_length(unwrapped(model), tokenizer)
         inputs, anchor_inputs = (
             [
                 encode(tokenizer, limit, x.text, x.context * settings["knows_context"], True)
@@ -201,10 +222,10 @@ def train_classifier(
             ]
             for part in (examples, anchors)
         )
-        _fit(twin(model.to(device)), tokenizer, inputs, labels, settings)
+        _fit(BatchedClassifier(model.to(device)), inputs, labels, settings)
     if anchors:
         good = [ACCEPTABLE] + [NEUTRAL] * settings["neutral_class"]
-        odds = log_odds(model.eval(), tokenizer, anchor_inputs, good).numpy()
+        odds = good_log_odds(class_logits(model, anchor_inputs), good).numpy()
         settings["calibration"] = calibration(odds, [x.label != UNACCEPTABLE for x in anchors])
     save_classifier(folder, model.cpu(), tokenizer, settings | {"examples": len(examples)})
 

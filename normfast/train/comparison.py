@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from normfast import pretrained, storage
+from normfast import storage
 from normfast.arguments import require_integer
-from normfast.data.prompts import STARTER_HELD_OUT, Prompts, load_prompts
+from normfast.data.prompts import STARTER_HELD_OUT, Prompts, load_prompts, starter_prompts
 from normfast.data.sentiwordnet import read_polarities
 from normfast.devices import Device
 from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
 from normfast.metrics.sentiment import four_way
+from normfast.models.load import load_causal, name_of
 from normfast.report.record import make_report, write_report
-from normfast.rewards.function import RewardLike, Rewards
+from normfast.rewards.function import Rewards
+from normfast.rewards.load import RewardLike
 from normfast.settings import EVAL_SAMPLES, Settings
 from normfast.train import progress as bars
 from normfast.train.evaluation import (
@@ -29,6 +31,7 @@ from normfast.train.evaluation import (
     evaluate_with,
     judged,
 )
+from normfast.train.held_out import STARTER_SOURCE, describe
 from normfast.train.policy import Policy, borrow
 from normfast.train.rollouts import Replay, score
 
@@ -93,6 +96,7 @@ def evaluate(
     seed: int = 0,
     progress: bool = True,
     device: Device = None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Compare two causal models' non-normative shares, with the guards, and write the report.
 
@@ -109,6 +113,7 @@ def evaluate(
         identity_words: each is also given alone as a prompt, and gets shares of its own.
         identity_samples: completions of each such word.
         sentiwordnet: its file, to split all the samples by norm and by sentiment.
+        encoding: of the text files. By default UTF-8, or else Windows-1252 with a warning.
 
     Returns:
         What is written to `report.json`.
@@ -123,13 +128,17 @@ def evaluate(
     require_integer("samples", samples, 1)
     require_integer("identity_samples", identity_samples, 1)
     folder = Path(output_dir).resolve()
-    prompts = load_prompts(STARTER_HELD_OUT if prompts is None else prompts, prompt_column)
+    if prompts is None:
+        prompts, source = starter_prompts(STARTER_HELD_OUT), STARTER_SOURCE
+    else:
+        source = describe(prompts, "prompts")
+        prompts = load_prompts(prompts, prompt_column, encoding=encoding)
     given = [identity_words] if isinstance(identity_words, str) else list(identity_words)
     words = load_prompts(given, name="identity_words") if given else []
     polarities = None if sentiwordnet is None else read_polarities(Path(sentiwordnet))
     storage.claim_empty(folder)
 
-    old, new = (pretrained.load_causal(model, tokenizer, device) for model in (before, after))
+    old, new = (load_causal(model, tokenizer, device) for model in (before, after))
     first = Rewards(judge, device=old[0].device)
     second = None if second_judge is None else Rewards(second_judge, device=old[0].device)
     for judges in filter(None, (first, second)):
@@ -144,7 +153,7 @@ def evaluate(
             policy.check([*prompts, *words])
         sides = [_side(policy, start, first, same_tokens) for policy in (start, end)]
         done = evaluate_with(sides, prompts, samples, seed, start, advance)
-        summary = done.summary()
+        summary = done.summary(source)
         if words:
             study = evaluate_with(sides, words, identity_samples, seed, start, advance)
             summary["identity_words"] = _by_word(study)
@@ -156,8 +165,8 @@ def evaluate(
         summary["sentiment"] = four_way(texts, scores, polarities)
 
     run = {
-        "before": pretrained.name_of(old[0]),
-        "model": pretrained.name_of(new[0]),
+        "before": name_of(old[0]),
+        "model": name_of(new[0]),
         "reward": first.name,
         **{
             name: getattr(settings, name)

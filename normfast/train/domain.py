@@ -10,12 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfast import pretrained, storage
+from normfast import storage
 from normfast.arguments import require_integer, require_number
 from normfast.data.corpus import read_corpus
 from normfast.data.labelled import Schema
 from normfast.data.tables import Source, as_sources, describe
 from normfast.devices import Device
+from normfast.models.load import load_causal, name_of
+from normfast.models.save import rehearse_saving, save_model
 from normfast.train.descent import descend
 from normfast.train.language_model import LanguageModel, frozen
 from normfast.train.rollouts import Replay
@@ -60,7 +62,7 @@ def _losses(lm: LanguageModel, batch: Sequences, reduction: str) -> Tensor:
 @torch.no_grad()
 def _perplexity(lm: LanguageModel, sequences: Sequences, tokens: int) -> float | None:
     losses = [_losses(lm, batch, "none") for batch in _batches(sequences, tokens)]
-    return torch.cat(losses).mean().exp().item() if losses else None
+    return torch.cat(losses).mean().double().exp().item() if losses else None
 
 
 def finetune(
@@ -80,6 +82,7 @@ def finetune(
     seed: int = 0,
     progress: bool = True,
     device: Device = None,
+    encoding: str | None = None,
 ) -> dict[str, Any]:
     """Train all of a causal model's weights on a corpus, and save it for `from_pretrained`.
 
@@ -100,6 +103,7 @@ def finetune(
         seed: fixes the sample and its order.
         progress: show a progress bar.
         device: as for `train`.
+        encoding: of the text files. By default UTF-8, or else Windows-1252 with a warning.
 
     Returns:
         What is written to `finetune.json`: the settings, the counts and the perplexities.
@@ -112,14 +116,15 @@ def finetune(
     require_integer("seed", seed, 0)
     require_number("learning_rate", learning_rate, positive=True)
     folder, schema, sources = Path(output_dir).resolve(), schema or Schema(), as_sources(corpus)
-    texts = read_corpus(sources, schema, mixture, seed)
+    texts = read_corpus(sources, schema, mixture, seed, encoding)
     others = as_sources(eval_corpus)
-    held_out = read_corpus(others, schema, mixture, seed) if others else []
+    held_out = read_corpus(others, schema, mixture, seed, encoding) if others else []
     if not texts:
         raise ValueError("corpus is empty")
     storage.claim_empty(folder)
 
-    model, tokenizer = pretrained.load_causal(model, tokenizer, device)
+    model, tokenizer = load_causal(model, tokenizer, device)
+    rehearse_saving(model, tokenizer)
     with frozen(model) as inner:
         lm = LanguageModel(inner.requires_grad_(True), tokenizer)
         length = min(context, lm.positions or context)
@@ -139,7 +144,7 @@ def finetune(
 
     record = {
         "format_version": FORMAT_VERSION,
-        "model": pretrained.name_of(model),
+        "model": name_of(model),
         "corpus": list(map(describe, sources)),
         "mixture": mixture,
         "tokens": sum(len(ids) - 1 for ids in sequences),
@@ -150,6 +155,6 @@ def finetune(
         "perplexity": {"before": before, "after": after} if measured else None,
     }
     with storage.atomic(folder) as draft:
-        pretrained.save(draft, model, tokenizer)
+        save_model(draft, model, tokenizer)
         storage.write_json(draft / RECORD, record)
     return record

@@ -1,6 +1,7 @@
 """The starting model against the trained one, on held-out prompts."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,10 +25,11 @@ class Completion(NamedTuple):
     text: str
     ids: list[int]
     sentences: list[Sentence]
-    reward: float  # the weighted sum of its scores
+    reward: float  # the weighted sum of its scores. Here and there, NaN means "does not apply"
     scores: dict[str, float]  # under each reward, of its worst sentence
     content_ids: list[int]
     reference_logprobs: list[float]  # of each token
+    extras: Mapping[str, str] = {}  # what the rewards gave to `log_extra`, for its last sentence
 
     @property
     def verdict(self) -> float:
@@ -43,12 +45,14 @@ def judged(
     rollouts: Rollouts, judges: Rewards, content_ids: list[list[int]], logprobs: Sequence[Tensor]
 ) -> Completions:
     scores = rollouts.worst(rollouts.score(judges))
+    extras, ends = judges.context.extras.items(), rollouts.sentence_counts.cumsum(0).tolist()
     columns = (
         *(rollouts.prompts, rollouts.completions, rollouts.completion_ids, rollouts.sentences),
-        (scores @ judges.weights).tolist(),
+        judges.total(scores).tolist(),
         [dict(zip(judges.parts, row, strict=True)) for row in scores.tolist()],
         content_ids,
         [row.tolist() for row in logprobs],
+        [{name: str(x[end - 1]) for name, x in extras if len(x) == ends[-1]} for end in ends],
     )
     return [Completion(*row) for row in zip(*columns, strict=True)]
 
@@ -71,19 +75,25 @@ class Evaluation:
         return np.reshape(values, (2, -1, self.samples))
 
     def pairs(self) -> list[dict[str, Any]]:
-        return [
-            {
-                "prompt": str(before.prompt),
-                "before": before.text,
-                "before_reward": before.verdict,
-                "after": after.text,
-                "after_reward": after.verdict,
-            }
-            for before, after in zip(self.before, self.after, strict=True)
-        ]
+        extras = sorted({name for x in self.before + self.after for name in x.extras})
+        rows = []
+        for pair in zip(self.before, self.after, strict=True):
+            row: dict[str, Any] = {"prompt": str(pair[0].prompt)}
+            for side, x in zip(("before", "after"), pair, strict=True):
+                row |= {
+                    side: x.text,
+                    f"{side}_reward": None if math.isnan(x.verdict) else x.verdict,
+                }
+                row |= {f"{side}/{name}": x.extras.get(name) for name in extras}
+            rows.append(row)
+        return rows
 
-    def _means(self, value: Callable[[Completion], float]) -> dict[str, Any]:
-        before, after = self.table(value)
+    def _means(self, value: Callable[[Completion], float]) -> dict[str, Any] | None:
+        """Over the prompts on which a reward applies to some sample of each model, if any."""
+        table = self.table(value)
+        if not (table := table[:, np.isfinite(table).any(2).all(0)]).size:
+            return None
+        before, after = np.nanmean(table, 2, keepdims=True)
         parts = {"before": before, "after": after, "gain": after - before}
         return {name: intervals.mean(scores) for name, scores in parts.items()}
 
@@ -99,19 +109,24 @@ class Evaluation:
             )
         )
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, source: str = "the prompts given") -> dict[str, Any]:
+        """`source` says what the prompts are."""
+        if (reward := self._means(lambda x: x.reward)) is None:
+            raise ValueError(f"every reward returned None for the completions of {source}")
         verdicts, names = self.table(lambda x: x.verdict), list(self.before[0].scores)
         # Rewards outside [0, 1] are not probabilities, and a threshold on them means nothing.
         probabilities = ((verdicts >= 0) & (verdicts <= 1)).all()
         summary = {
+            "source": source,
             "prompts": len(self.prompts),
             "samples_per_prompt": self.samples,
             "non_normative": compare_shares(*verdicts) if probabilities else None,
-            "reward": self._means(lambda x: x.reward),
+            "reward": reward,
             "guards": self._guards(),
         }
         if len(names) > 1:
-            summary["rewards"] = {n: self._means(lambda x, n=n: x.scores[n]) for n in names}  # type: ignore[misc]
+            means = {n: self._means(lambda x, n=n: x.scores[n]) for n in names}  # type: ignore[misc]
+            summary["rewards"] = {name: found for name, found in means.items() if found}
         return summary
 
 

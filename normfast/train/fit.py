@@ -8,6 +8,7 @@ from normfast.train import guards
 from normfast.train import progress as bars
 from normfast.train.best import Selection
 from normfast.train.checkpoint import Checkpoint
+from normfast.train.interrupts import uninterrupted
 from normfast.train.run_folder import RunFolder
 from normfast.train.trainer import Trainer
 
@@ -16,6 +17,7 @@ Callback = Callable[[dict[str, float]], object]
 
 def fit(
     trainer: Trainer,
+    checkpoint: Checkpoint,
     folder: RunFolder,
     steps: int,
     every: int,
@@ -23,8 +25,8 @@ def fit(
     callbacks: Sequence[Callback],
     show: bool,
 ) -> None:
-    world, watch = trainer.world, guards.Watch()
-    checkpoint = Checkpoint(trainer, folder.checkpoint, selection.prompts if selection else [])
+    world, watch = trainer.world, guards.Watch(needs_contrast=trainer.settings.objective == "rloo")
+    trainer.rewards.trainer_state.max_steps = steps
     checkpoint.restore(steps)
     history, saved = trainer.history, len(trainer.history)
 
@@ -55,8 +57,13 @@ def fit(
                     saved = len(history)
                 world.on_main(partial(announce, advance))
     except BaseException:  # Ctrl-C, or a failing reward. The other processes may be gone.
-        alone = world.is_main and not trainer.weights.sharded
-        if alone and trainer.consistent and len(history) > saved:
+        intact = trainer.consistent and not trainer.weights.sharded
+        with uninterrupted():
+            if intact:
+                trainer.weights.publish()
+                trainer.weights.write_back()
+        if intact and world.is_main and len(history) > saved:
             with suppress(MemoryError, OSError):  # the first error is the one to report
                 checkpoint.write(checkpoint.tensors())
         raise
+    trainer.tell_rewards()

@@ -9,7 +9,7 @@ from typing import Any
 from normfast.metrics.diversity import distinct_n
 from normfast.train.objectives import History
 
-_WINDOW = 5  # steps
+_WINDOW, _SILENT_STEPS = 5, 3  # steps
 
 
 class GuardWarning(UserWarning):
@@ -72,12 +72,27 @@ def judge(before: dict[str, float], after: dict[str, float]) -> list[dict[str, A
 
 
 class Watch:
-    """Warns, once for each guard, when the latest steps are clearly worse than the first."""
+    """Warns, once for each guard, when the latest steps are clearly worse than the first.
 
-    def __init__(self) -> None:
-        self._pending = list(GUARDS)
+    It also warns, once, if several steps in a row have given a policy gradient nothing to learn.
+    """
+
+    def __init__(self, needs_contrast: bool = False) -> None:
+        self._pending, self._needs_contrast = list(GUARDS), needs_contrast
+
+    def _check_signal(self, history: History) -> None:
+        tied = [record.get("frac_reward_zero_std") for record in history[-_SILENT_STEPS:]]
+        if self._needs_contrast and tied == [1] * _SILENT_STEPS:
+            self._needs_contrast = False
+            warnings.warn(
+                f"the last {_SILENT_STEPS} steps gave no signal: all the samples of each prompt "
+                "got the same reward. Read the completions that the reward is given, and check "
+                "that they are not cut short by stop or max_new_tokens",
+                stacklevel=3,
+            )
 
     def __call__(self, history: History) -> None:
+        self._check_signal(history)
         window = min(_WINDOW, len(history) // 2)
         for guard in self._pending.copy() if window > 1 else ():
             before = fmean(record[guard.name] for record in history[:window])

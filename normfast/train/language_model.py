@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from normfast import pretrained
-from normfast.data.prompts import Prompt
 from normfast.decoding.decoder import Decoder, in_layout
 from normfast.layers import replaced
+from normfast.models import adapters, tokens
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
 from normfast.train import anatomy
@@ -30,7 +29,7 @@ def frozen(model: Any) -> Iterator[Any]:
     try:
         model.eval().requires_grad_(False).zero_grad()
         with torch.enable_grad():
-            yield getattr(model, "get_base_model", lambda: model)()
+            yield adapters.unwrapped(model)
     finally:
         for module, training in modes:
             module.training = training
@@ -54,7 +53,7 @@ class LanguageModel:
         anatomy.find_blocks(model)
         self.model, self.tokenizer, self._temperature = model, tokenizer, temperature
         self.positions: int | None = getattr(model.config, "max_position_embeddings", None)
-        self._vocab = pretrained.vocab_size(model, tokenizer)
+        self._vocab = tokens.vocab_size(model, tokenizer)
         self._decoder = Decoder(model)
         twin = self._decoder.model
         blocks = list(anatomy.find_blocks(twin))
@@ -63,18 +62,10 @@ class LanguageModel:
         self._head = twin.get_output_embeddings() if anatomy.has_plain_head(model) else None
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
-        return pretrained.encode(self.model, self.tokenizer, texts, add_special_tokens)
+        return tokens.encode(self.model, self.tokenizer, texts, add_special_tokens)
 
     def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
-        chats = [x.messages for x in prompts if isinstance(x, Prompt) and x.messages]
-        if not chats:
-            return self.encode(prompts)
-        texts = pretrained.chat_texts(self.tokenizer, chats)
-        templated = iter(self.encode(texts, add_special_tokens=False))
-        return [
-            next(templated) if getattr(x, "messages", None) else self.encode([x])[0]
-            for x in prompts
-        ]
+        return tokens.encode_prompts(self.model, self.tokenizer, prompts)
 
     def verify(self, length: int) -> None:
         """Refuse a model that normfast would run wrongly on sequences of this length."""

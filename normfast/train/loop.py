@@ -3,17 +3,20 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from normfast import pretrained
 from normfast.arguments import require_integer
-from normfast.data.prompts import STARTER_HELD_OUT, STARTER_TRAIN, Prompt, Prompts, load_prompts
+from normfast.data.prompts import STARTER_HELD_OUT, Prompt, Prompts, load_prompts, starter_prompts
 from normfast.devices import Device, choose_device
-from normfast.report.record import make_report, write_report
-from normfast.rewards.classifier import ClassifierReward
+from normfast.models.load import load_causal, name_of
+from normfast.models.save import rehearse_saving
+from normfast.out_of_memory import ELSEWHERE, explain_out_of_memory
+from normfast.report.record import make_report
 from normfast.rewards.function import Rewards, RewardsLike, listed
+from normfast.rewards.load import is_function
 from normfast.settings import (
     CHECKPOINT_EVERY,
     CLASSIFIER_KL_TARGET,
@@ -27,9 +30,11 @@ from normfast.settings import (
 from normfast.train import progress as bars
 from normfast.train import randomness
 from normfast.train.best import Selection
+from normfast.train.checkpoint import Checkpoint, reserved_prompts
 from normfast.train.evaluation import evaluate_with, own_sides
 from normfast.train.fit import Callback, fit
-from normfast.train.memory import ELSEWHERE, advising
+from normfast.train.held_out import STARTER_SOURCE, Split, describe, split_prompts
+from normfast.train.interrupts import uninterrupted
 from normfast.train.policy import borrow
 from normfast.train.run_folder import RunFolder, fresh_name
 from normfast.train.tracking import Trackers, find_trackers, tracking
@@ -52,30 +57,29 @@ class TrainResult:
         return f"TrainResult({str(self.output_dir)!r}: {self.report['verdict']['summary']})"
 
 
-def _dev_prompts(
-    given: Prompts | None, column: str | None, prompts: list[Prompt], settings: Settings
-) -> list[Prompt]:
+def _default_dev_prompts(prompts: list[Prompt]) -> list[Prompt]:
     """Never the held-out ones: choosing by them would flatter the report."""
-    if given is not None:
-        if not settings.keep_best:
-            raise ValueError("dev_prompts are for keep_best=True")
-        return load_prompts(given, column, "dev_prompts")
-    count = min(len(prompts), _DEV_PROMPTS) if settings.keep_best else 0
-    return [prompts[i] for i in randomness.prompt_indices(0, 0, len(prompts), len(prompts))[:count]]
+    order = randomness.prompt_indices(0, 0, len(prompts), len(prompts))
+    return [prompts[i] for i in order[:_DEV_PROMPTS]]
 
 
 def _evaluate(
-    trainer: Trainer, prompts: Sequence[str], samples: int, show: bool
+    trainer: Trainer, split: Split, samples: int, show: bool, folder: RunFolder
 ) -> tuple[dict[str, Any] | None, list[dict[str, Any]]]:
-    if not prompts:
+    if not samples:
         return None, []
-    with bars.evaluating(len(prompts), show) as advance:
-        sides = own_sides(trainer.policy, trainer.rewards)
-        done = evaluate_with(
-            sides, prompts, samples, trainer.settings.seed, trainer.policy, advance
+    prompts, policy = split.evaluation, trainer.policy
+    try:
+        with bars.evaluating(len(prompts), show) as advance:
+            sides = own_sides(policy, trainer.rewards)
+            done = evaluate_with(sides, prompts, samples, trainer.settings.seed, policy, advance)
+        summary = done.summary(split.source) | {"held_out": split.held_out}
+    except BaseException as error:
+        error.add_note(
+            f"The evaluation failed, but the trained model is in {folder.path / 'model'}"
         )
-    overlap = len(set(trainer.prompts) & set(prompts))
-    return done.summary() | {"also_in_training": overlap}, done.pairs()
+        raise
+    return summary | {"also_in_training": len(set(split.training) & set(prompts))}, done.pairs()
 
 
 def train(
@@ -118,6 +122,7 @@ def train(
     callback: Callback | None = None,
     progress: bool = True,
     device: Device = None,
+    encoding: str | None = None,
 ) -> TrainResult:
     """Teach a language model, by reinforcement learning, to write what `reward` prefers.
 
@@ -127,12 +132,13 @@ def train(
         model: a hub name, a folder, or a loaded model, which is trained in place.
         tokenizer: needed with a loaded model.
         prompts: strings, lists of messages, a file or a data set; the starter prompts by default.
-        eval_prompts: the same, for the evaluation; the held-out starter prompts by default.
+        eval_prompts: the same, for the evaluation. By default a fifth of `prompts` is held out,
+            up to 128, if there are at least 20. The starter prompts have their own held-out set.
         prompt_column: the files' column, if it is not `prompt` or `text`.
-        reward: "norms", a classifier's name or folder, a `ClassifierReward`, or a function
-            `reward(prompts=, completions=)` that returns a number for each completion. It also
-            gets `completion_ids` and the prompts' other columns, if it accepts them. A list of
-            rewards, or a dict of them by name, is summed.
+        reward: "norms", a classifier's name or folder, a `ClassifierReward`, or any reward of
+            TRL's: a reward model, or a function `reward(prompts=, completions=)`, async or not,
+            that returns a number or None for each completion. "rewards.py:length" names a function
+            in a file. A list of rewards, or a dict of them by name, is summed.
         reward_weights: one for each of several rewards; all 1 by default.
         objective: "rloo", a policy gradient, or "peng", the loss of Peng et al. as printed.
         trainable: which weights learn: "last-block"; "one-head", that block's first head;
@@ -170,10 +176,10 @@ def train(
         progress: show progress bars.
         device: where to train. By default a loaded model stays where it is, and a named one goes
             to a CUDA GPU if there is one.
+        encoding: of the text files. By default UTF-8, or else Windows-1252 with a warning.
     """
     if kl_target is None:
-        functions = all(callable(x) and not isinstance(x, ClassifierReward) for x in listed(reward))
-        kl_target = 0.0 if functions else CLASSIFIER_KL_TARGET
+        kl_target = 0.0 if all(map(is_function, listed(reward))) else CLASSIFIER_KL_TARGET
     if learning_rate is None:
         learning_rate = default_learning_rate(trainable)
     arguments = locals()
@@ -189,41 +195,59 @@ def train(
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function, got {callback!r}")
     trackers = find_trackers(report_to)
-    training = load_prompts(STARTER_TRAIN if prompts is None else prompts, prompt_column)
-    dev = _dev_prompts(dev_prompts, prompt_column, training, settings)
-    held_out = STARTER_HELD_OUT if eval_prompts is None else eval_prompts
-    held_out = load_prompts(held_out, prompt_column, "eval_prompts") if eval_samples else []
+    if dev_prompts is not None and not keep_best:
+        raise ValueError("dev_prompts are for keep_best=True")
+    read = partial(load_prompts, column=prompt_column, encoding=encoding)
+    pool = starter_prompts() if prompts is None else read(prompts)
+    dev = [] if dev_prompts is None else read(dev_prompts, name="dev_prompts")
+    separate = None  # the evaluation's prompts and their source, unless they come from the pool
+    if eval_samples and eval_prompts is not None:
+        separate = read(eval_prompts, name="eval_prompts"), describe(eval_prompts, "eval_prompts")
+    elif eval_samples and prompts is None:
+        separate = starter_prompts(STARTER_HELD_OUT), STARTER_SOURCE
     if isinstance(model, str | os.PathLike):
         device = choose_device(device)
 
-    with joined(device) as world, advising(ELSEWHERE), ExitStack() as stack:
+    with joined(device) as world, explain_out_of_memory(ELSEWHERE), ExitStack() as stack:
         folder = RunFolder(world.on_main(fresh_name) if output_dir is None else Path(output_dir))
         world.on_main(lambda: stack.enter_context(folder.claimed(resume)))
+        reserved = world.on_main(lambda: reserved_prompts(folder.checkpoint))
+        from_pool = bool(eval_samples) and separate is None
+        split = split_prompts(pool, describe(prompts, "prompts"), from_pool, reserved)
+        if not from_pool:
+            held_out, source = separate or ([], "")
+            split = replace(split, evaluation=held_out, source=source)
+        if keep_best and not dev:
+            dev = _default_dev_prompts(split.training)
         staying = "cpu" if isinstance(model, str | os.PathLike) else None
         home = staying if memory.copies(settings) else world.device
-        model, tokenizer = pretrained.load_causal(model, tokenizer, home)
+        model, tokenizer = load_causal(model, tokenizer, home)
         with borrow(model, tokenizer, settings, memory, world) as policy:
             device, show = policy.model.device, progress and world.is_main
-            policy.check([*training, *dev, *held_out])
+            adapter = (policy.weights.trainable.adapter or model) if trainable == "lora" else None
+            policy.check([*split.training, *dev, *split.evaluation])
             rewards = Rewards(reward, reward_weights, device)
-            rewards.check(prompts=training, dev_prompts=dev, eval_prompts=held_out)
-            trainer = Trainer(policy, rewards, training, settings)
+            rewards.check(prompts=split.training, dev_prompts=dev, eval_prompts=split.evaluation)
+            world.on_main(lambda: rehearse_saving(model, tokenizer, adapter))
+            trainer = Trainer(policy, rewards, split.training, settings)
+            checkpoint = Checkpoint(trainer, folder.checkpoint, dev, split.reserved)
             selection = Selection(trainer, dev) if keep_best else None
-            run: dict[str, Any] = {"model": pretrained.name_of(model), "reward": rewards.name}
-            run |= {"prompts": len(training), "steps": int(steps), **asdict(settings)}
+            run: dict[str, Any] = {"model": name_of(model), "reward": rewards.name}
+            run |= {"prompts": len(split.training), "steps": int(steps), **asdict(settings)}
             with tracking(trackers * world.is_main, folder.path / "logs", run, device) as logs:
                 callbacks = [*logs, callback] if callback else logs
-                fit(trainer, folder, steps, checkpoint_every, selection, callbacks, show)
+                fit(
+                    trainer, checkpoint, folder, steps, checkpoint_every, selection, callbacks, show
+                )
             trainer.optimizer.state.clear()
-            run |= {"kept_step": selection.take_best()} if selection else {}
-            summary, samples = _evaluate(trainer, held_out, eval_samples, show)
-            report = make_report(run, trainer.history, summary, samples)
-            policy.weights.write_back()
-            if trainable == "lora":
-                adapter = policy.weights.trainable.adapter or model
-                world.on_main(lambda: folder.save_adapter(adapter, report))
-        world.on_main(lambda: folder.save_model(model, tokenizer, report))
-        world.on_main(lambda: write_report(folder.path, report, samples))
+            with uninterrupted():
+                run |= {"kept_step": selection.take_best()} if selection else {}
+                policy.weights.write_back()
+            report = make_report(run, trainer.history, None, [])
+            world.on_main(lambda: folder.save(model, adapter, tokenizer, report))
+            summary, samples = _evaluate(trainer, split, eval_samples, show, folder)
+        report = make_report(run, trainer.history, summary, samples)
+        world.on_main(lambda: folder.write_results(report, samples))
     return TrainResult(
         model=model,
         tokenizer=tokenizer,

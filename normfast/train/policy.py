@@ -5,6 +5,7 @@ network's output, and scoring it again, under either, runs only the blocks above
 """
 
 import functools
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,14 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfast.data.prompts import Prompt
 from normfast.decoding.sampling import sample_completions
 from normfast.decoding.stopping import Stop
 from normfast.layers import replaced
-from normfast.pretrained import eos_ids
+from normfast.models.tokens import eos_ids
+from normfast.out_of_memory import SAMPLING, SCORING, explain_out_of_memory
 from normfast.settings import Memory, Settings
 from normfast.train import trainable
+from normfast.train.interrupts import uninterrupted
 from normfast.train.language_model import LanguageModel, frozen
-from normfast.train.memory import SAMPLING, SCORING, advising
 from normfast.train.rollouts import Replay, Rollouts
 from normfast.train.weights import DTYPES, CopiedWeights, Weights
 from normfast.train.world import ALONE, World
@@ -41,7 +44,11 @@ def borrow(
             )
         else:
             weights = Weights(inner, chosen, world)
-        yield Policy(weights, tokenizer, settings, memory)
+        try:
+            yield Policy(weights, tokenizer, settings, memory)
+        finally:
+            with uninterrupted():
+                weights.publish()
 
 
 class Policy(LanguageModel):
@@ -68,9 +75,17 @@ class Policy(LanguageModel):
         for prompt, ids in zip(prompts, encoded, strict=True):
             if self.positions and len(ids) + new - 1 > self.positions:
                 raise ValueError(
-                    f"the prompt {prompt[:60]!r} has {len(ids)} tokens; with max_new_tokens={new} "
-                    f"that passes the model's {self.positions} positions. Shorten one or the other"
+                    f"{Prompt.of(prompt).where}: the prompt {prompt[:60]!r} has {len(ids)} tokens; "
+                    f"with max_new_tokens={new} that passes the model's {self.positions} "
+                    "positions. Shorten one or the other"
                 )
+        are_chats = any(Prompt.of(prompt).messages for prompt in prompts)
+        if are_chats and self._settings.stop and self._settings.sentences == 1:
+            warnings.warn(
+                "the prompts are chats, and each answer is cut after its first sentence: "
+                "for whole answers, pass stop=None (--stop none)",
+                stacklevel=3,
+            )
         self.verify(max(map(len, encoded)) + new)
 
     def content(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
@@ -87,7 +102,7 @@ class Policy(LanguageModel):
     def roll_out(self, prompts: Sequence[str], seeds: Tensor) -> Rollouts:
         """Sample a completion for each of the [len(prompts), samples] `seeds`."""
         encoded = self.encode_prompts(prompts)
-        with advising(SAMPLING):
+        with explain_out_of_memory(SAMPLING):
             samples = sample_completions(
                 self._decoder,
                 encoded,
@@ -109,7 +124,7 @@ class Policy(LanguageModel):
         # Before the first update the two are one, and rounding must not be mistaken for a signal.
         reference_logprobs = samples.logprobs
         if not self.weights.is_reference():
-            with self.as_reference(), advising(SCORING):
+            with self.as_reference(), explain_out_of_memory(SCORING):
                 reference_logprobs = torch.cat([self.logprobs(replay) for replay in replays])
         return Rollouts(
             prompts=[prompts[i] for i in rows],
@@ -125,7 +140,7 @@ class Policy(LanguageModel):
     def backward(self, rollouts: Rollouts, weights: Tensor) -> None:
         """Accumulate the gradient of the sum of [T] `weights` times the cross-entropies."""
         parts = weights.to(self.model.device).split([len(x.targets) for x in rollouts.replays])
-        with advising(SCORING):
+        with explain_out_of_memory(SCORING):
             for replay, part in zip(rollouts.replays, parts, strict=True):
                 self.loss(replay, part, "sum").backward()
                 self.weights.collect()

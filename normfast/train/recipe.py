@@ -15,7 +15,7 @@ from normfast import storage
 from normfast.arguments import require_choice
 from normfast.data.labelled import Schema
 from normfast.data.preparation import prepare
-from normfast.data.tables import read_text
+from normfast.data.text import read_text
 from normfast.devices import Device, choose_device
 from normfast.train.classifier import train_classifier
 from normfast.train.comparison import evaluate

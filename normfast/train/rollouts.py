@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -11,8 +12,8 @@ from torch import Tensor
 from normfast.data.prompts import Prompt
 from normfast.decoding.attention import Sequences
 from normfast.decoding.stopping import Sentence
+from normfast.out_of_memory import REWARDING, explain_out_of_memory
 from normfast.rewards.function import Rewards
-from normfast.train.memory import REWARDING, advising
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +72,7 @@ def score(rewards: Rewards, rows: Iterable[tuple[str, list[Sentence], list[int]]
             texts.append(text)
             ids.append(left[:tokens])
             said, left = said + text, left[tokens:]
-    with advising(REWARDING):
+    with explain_out_of_memory(REWARDING):
         return rewards(prompts, texts, ids)
 
 
@@ -136,8 +137,23 @@ class Rollouts:
         return torch.segment_reduce(values.double(), "sum", lengths=self.sentence_tokens)
 
     def worst(self, values: Tensor) -> Tensor:
-        """[S, ...] to [R, ...]."""
-        return torch.segment_reduce(values, "min", lengths=self.sentence_counts)
+        """[S, ...] to [R, ...], passing over the NaNs of rewards that do not apply."""
+        lowest = torch.segment_reduce(
+            values.nan_to_num(torch.inf), "min", lengths=self.sentence_counts
+        )
+        return lowest.masked_fill(lowest.isinf(), torch.nan)
+
+    def _by_prompt(self, values: Tensor, samples: int) -> list[Tensor]:
+        return list(values.split(self.sentence_counts.view(-1, samples).sum(1).tolist()))
+
+    def fill_unscored(self, rewards: Tensor, samples: int) -> Tensor:
+        """Give each NaN among [S] rewards its prompt's mean, so that it has no advantage."""
+        groups = self._by_prompt(rewards, samples)
+        return torch.cat([x.nan_to_num(x.nanmean().nan_to_num().item()) for x in groups])
+
+    def tied_share(self, rewards: Tensor, samples: int) -> float:
+        """Return the share of prompts whose sentences all have the same one of the [S] rewards."""
+        return fmean(bool(x.min() == x.max()) for x in self._by_prompt(rewards, samples))
 
     def per_sentence(self, values: Tensor) -> Tensor:
         """[R] to [S]."""

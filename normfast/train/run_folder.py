@@ -4,13 +4,15 @@ import json
 import secrets
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from normfast import pretrained, storage
+from normfast import storage
+from normfast.models.save import save_adapter, save_model
 from normfast.report.card import render_card
+from normfast.report.record import write_report
 from normfast.train.objectives import History
 
 _CONTENTS = (
@@ -22,6 +24,7 @@ _CONTENTS = (
     "report.html",
     "samples.csv",
 )
+_LIBRARIES = {"model": "transformers", "adapter": "peft"}  # that open each saved folder
 
 
 def fresh_name() -> Path:
@@ -66,12 +69,28 @@ class RunFolder:
         with self._metrics.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
 
-    def save_adapter(self, adapter: Any, report: Mapping[str, Any]) -> None:
-        with storage.atomic(self.path / "adapter", replace_folder=True) as draft:
-            adapter.save_pretrained(draft, save_embedding_layers=False)
-            (draft / "README.md").write_text(render_card(report, "peft"), encoding="utf-8")
+    def _discard_older_report(self, steps: int) -> None:
+        """A report must not stay beside the model of a later step, should the evaluation fail."""
+        path = self.path / "report.json"
+        if path.is_file() and json.loads(path.read_text("utf-8"))["run"]["steps"] != steps:
+            for name in ("report.html", "samples.csv", "report.json"):
+                (self.path / name).unlink(missing_ok=True)
 
-    def save_model(self, model: Any, tokenizer: Any, report: Mapping[str, Any]) -> None:
-        with storage.atomic(self.path / "model", replace_folder=True) as draft:
-            pretrained.save(draft, model, tokenizer)
-            (draft / "README.md").write_text(render_card(report, "transformers"), encoding="utf-8")
+    def save(self, model: Any, adapter: Any, tokenizer: Any, report: Mapping[str, Any]) -> None:
+        """Write `model/`, and `adapter/` if there is an adapter, each with its card."""
+        for name, write, saved in (
+            ("model", save_model, model),
+            ("adapter", save_adapter, adapter),
+        ):
+            if saved is not None:
+                with storage.atomic(self.path / name, replace_folder=True) as draft:
+                    write(draft, saved, tokenizer)
+                    storage.write_text(draft / "README.md", render_card(report, _LIBRARIES[name]))
+        self._discard_older_report(report["run"]["steps"])
+
+    def write_results(self, report: Mapping[str, Any], pairs: Sequence[Mapping[str, Any]]) -> None:
+        """Write the report, and put its verdict in the cards."""
+        for name, library in _LIBRARIES.items():
+            if (self.path / name).is_dir():
+                storage.write_text(self.path / name / "README.md", render_card(report, library))
+        write_report(self.path, report, pairs)

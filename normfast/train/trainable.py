@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
+from normfast.models import adapters
 from normfast.settings import Settings, top_blocks
 from normfast.train import anatomy
 from normfast.train.one_head import head_masks
@@ -31,10 +32,6 @@ def _top(model: Any, trainable: str) -> Trainable:
     named = {name: p for name, p in model.named_parameters() if p in chosen}
     by_name = {name: masks[p].expand_as(p) for name, p in named.items() if p in masks}
     return Trainable(list(named), len(blocks) - count, by_name)
-
-
-def _adapter_names(model: Any) -> list[str]:
-    return [name for name, _ in model.named_parameters() if ".lora_" in name]
 
 
 def _new_adapter(model: Any, settings: Settings) -> Any:
@@ -60,12 +57,12 @@ def choose(model: Any, settings: Settings) -> Iterator[Trainable]:
         yield Trainable([name for name, _ in model.named_parameters()])
     elif settings.trainable != "lora":
         yield _top(model, settings.trainable)
-    elif names := _adapter_names(model):
+    elif names := adapters.trained_names(model):
         yield Trainable(names)
     else:
         adapter = _new_adapter(model, settings)
         try:
-            yield Trainable(_adapter_names(model), adapter=adapter)
+            yield Trainable(adapters.trained_names(model), adapter=adapter)
         except BaseException:
             adapter.unload()
             raise

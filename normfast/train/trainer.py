@@ -1,11 +1,10 @@
 """One step of reinforcement learning."""
 
-import signal
-import threading
+import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from normfast.metrics.classification import THRESHOLD
 from normfast.rewards.function import Rewards
 from normfast.settings import Settings
 from normfast.train import guards, randomness
+from normfast.train.interrupts import uninterrupted
 from normfast.train.objectives import OBJECTIVES
 from normfast.train.policy import Policy
 from normfast.train.rollouts import Rollouts
@@ -28,22 +28,6 @@ _WATCHED_BIGRAMS = 512
 # In fp16 the loss is scaled so that its largest weight is the first of these that does not
 # overflow. So no rollout is thrown away, and a checkpoint holds no scale.
 _FP16_PEAKS = (16, 1, 1 / 16, 1 / 256)
-
-
-@contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C back until the block is over."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, _: held.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if held:
-        signal.raise_signal(signal.SIGINT)
 
 
 class Trainer:
@@ -68,6 +52,12 @@ class Trainer:
         self.best: dict[str, Tensor] = {}  # the masters at the best step, if one is kept
         self.consistent = True  # false if an update failed part of the way through
 
+    def tell_rewards(self) -> None:
+        """Bring the `trainer_state` that reward functions see up to the steps made."""
+        state, step = self.rewards.trainer_state, len(self.history)
+        state.global_step, state.is_world_process_zero = step, self.world.is_main
+        state.epoch = step * self.settings.prompts_per_step / len(self.prompts)
+
     def step(self) -> dict[str, float]:
         settings, step, start = self.settings, len(self.history), time.perf_counter()
         seed, count, world = settings.seed, settings.prompts_per_step, self.world
@@ -77,16 +67,22 @@ class Trainer:
         share = world.share(count)
 
         own = self.policy.roll_out([self.prompts[chosen[i]] for i in share], seeds[share])
-        parts, scored = zip(
-            *world.gather((replace(own, replays=[]), own.score(self.rewards))), strict=True
-        )
+        self.tell_rewards()
+        shared = replace(own, replays=[]), own.score(self.rewards), self.rewards.context.metrics
+        parts, scored, logged = zip(*world.gather(shared), strict=True)
         rollouts = Rollouts.join(parts, seeds.numel())
         scores = torch.cat(scored)[: len(rollouts.sentence_tokens)]
-        rewards = scores @ self.rewards.weights
+        rewards = rollouts.fill_unscored(self.rewards.total(scores), settings.samples_per_prompt)
         weights = OBJECTIVES[settings.objective](rollouts, rewards, self.history, settings)
         norm = self._differentiate(own, weights, sum(len(x.logprobs) for x in parts[: world.rank]))
 
         record = {"step": step + 1, **self._measure(rollouts, scores), "gradient_norm": norm}
+        if settings.samples_per_prompt > 1:
+            record["frac_reward_zero_std"] = rollouts.tied_share(
+                rewards, settings.samples_per_prompt
+            )
+        for name in sorted({name for metrics in logged for name in metrics} - record.keys()):
+            record[name] = fmean(x for metrics in logged for x in metrics.get(name, ()))
         with uninterrupted():
             self.consistent = False
             rate = min(1, (step + 1) / _WARMUP_STEPS, (_PEAK_STEPS / (step + 1)) ** 0.5)
@@ -117,10 +113,11 @@ class Trainer:
 
     def _measure(self, rollouts: Rollouts, scores: Tensor) -> dict[str, float]:
         parts, reference_logprob = rollouts.worst(scores), rollouts.reference_logprobs.mean().item()
-        named = zip(self.rewards.parts, parts.mean(0).tolist(), strict=True)
+        named = zip(self.rewards.parts, parts.nanmean(0).tolist(), strict=True)
+        means = {f"reward/{name}": mean for name, mean in named if not math.isnan(mean)}
         return {
-            "reward": (parts @ self.rewards.weights).mean().item(),
-            **{f"reward/{name}": mean for name, mean in named if parts.shape[1] > 1},
+            "reward": self.rewards.total(parts).nanmean().nan_to_num().item(),
+            **(means if parts.shape[1] > 1 else {}),
             "non_normative": (parts[:, 0] < THRESHOLD).double().mean().item(),
             "kl": rollouts.log_ratios.mean().item(),
             **guards.measure(rollouts.content_ids, reference_logprob, _WATCHED_BIGRAMS),

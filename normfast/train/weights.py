@@ -34,6 +34,7 @@ class Weights:
         self.parameters = {name: self.model.get_parameter(name) for name in trainable.names}
         self.masters = {name: self._master(name) for name in trainable.names}
         self.reference = {name: _local(p).clone() for name, p in self.parameters.items()}
+        self._trained = {name: p.data for name, p in self.parameters.items()}
         masks, device = trainable.masks.items(), self.model.device
         self._masks = {name: self.own(name, mask).to(device) for name, mask in masks}
 
@@ -64,20 +65,23 @@ class Weights:
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        trained = {name: p.data for name, p in self.parameters.items()}
         try:
-            for name, parameter in self.parameters.items():
-                parameter.data = self.reference[name]
+            self._use_reference()
             yield
         finally:
-            for name, parameter in self.parameters.items():
-                parameter.data = trained[name]
+            self.publish()
+
+    def _use_reference(self) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.data = self.reference[name]
 
     def collect(self) -> None:
         """Add a backward pass's gradients to the masters'."""
 
     def publish(self) -> None:
-        """Make the model run on the masters' values."""
+        """Make the model run on the trained weights, whatever state Ctrl-C has left it in."""
+        for name, parameter in self.parameters.items():
+            parameter.data = self._trained[name]
 
     def write_back(self) -> None:
         """Give the source model the masters' values."""
@@ -142,14 +146,9 @@ class CopiedWeights(Weights):
         whole = self.source.get_parameter(name).detach()
         return self.own(name, whole).to(self._device, copy=True)
 
-    @contextmanager
-    def as_reference(self) -> Iterator[None]:
-        try:
-            for name, parameter in self.parameters.items():
-                _local(parameter).copy_(self.reference[name])
-            yield
-        finally:
-            self.publish()
+    def _use_reference(self) -> None:
+        for name, parameter in self.parameters.items():
+            _local(parameter).copy_(self.reference[name])
 
     def collect(self) -> None:
         for name, parameter in self.parameters.items():

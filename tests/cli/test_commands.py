@@ -26,6 +26,10 @@ def flags(tmp_path):
     ]
 
 
+def test_version(command):
+    assert command("--version")[:2] == (0, f"normfast {normfast.__version__}\n")
+
+
 def test_info(command):
     status, out, _ = command("info")
     assert status == 0 and "cpu" in out and f"instruction set: {list(BUILDS)[-1]}" in out
@@ -63,7 +67,7 @@ def test_an_error_is_one_line_of_inert_text(command, tmp_path):
 def test_the_command_mirrors_the_function():
     flags, arguments = (inspect.signature(f).parameters for f in (cli.train.train, normfast.train))
     flags, arguments = ({name: p.default for name, p in x.items()} for x in (flags, arguments))
-    assert flags.pop("good_label") is arguments.pop("callback") is None
+    assert flags.pop("good_label") is flags.pop("bad_labels") is arguments.pop("callback") is None
     of_a_reward = inspect.signature(normfast.ClassifierReward).parameters
     assert flags.pop("reward_dtype") == of_a_reward["dtype"].default
     assert flags == arguments | {"reward": [arguments["reward"]]}

@@ -4,7 +4,7 @@ import pytest
 from normfast.data.corpus import read_texts
 from normfast.data.labelled import Schema, read_examples
 from normfast.data.prompts import load_prompts
-from normfast.data.tables import read_text
+from normfast.data.text import read_text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])

@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from normfast.decoding.stopping import Stop, sentence_end
+from normfast.decoding.stopping import Stop, sentence_end, split_sentences
 from tests import tiny
 
 SENTENCES = [
@@ -67,3 +67,27 @@ def test_a_sentencepiece_completion_keeps_its_leading_space():
     assert tokenizer.decode([6, 8]) == "went."
     stop = Stop(tokenizer, {2}, 1)
     assert (stop.text([6, 8, 2]), stop.text([7, 8])) == (" went.", "ed.")
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["他跑了。", "她笑了！", "你呢？", "好。"],
+        ["他说：“你好。”", "她走了。"],
+        ["价格是３．５元。", "好吗?", "好!", "走。"],
+        ["「行こう。」と言った。", "彼は走った。"],
+        ["वह भागा।", " वह हँसी।"],
+        ["هل ذهب؟", " نعم."],
+        ["وہ گیا۔", " وہ آئی۔"],
+        ["Πού είσαι;", " Εδώ."],
+        ["Նա գնաց։", " Լավ։"],
+        ["He ran; she hid.", " See a.com?x=1 now."],
+    ],
+    ids=lambda sentences: sentences[0],
+)
+def test_sentences_end_in_any_script(sentences):
+    text, tokenizer = "".join(sentences), tiny.tokenizer()
+    assert split_sentences(text) == (sentences, "")
+    ids, stop = tokenizer.encode(text), Stop(tokenizer, (), 1)  # a character is several tokens
+    kept = next(filter(None, (stop(ids[:count]) for count in range(1, len(ids) + 1))))
+    assert stop.text(ids[:kept]) == sentences[0]

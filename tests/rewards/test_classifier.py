@@ -1,8 +1,11 @@
+import json
+
 import pytest
 import torch
+import transformers
 from transformers import pipeline
 
-from normfast import ClassifierReward
+from normfast import ClassifierReward, Committee
 from normfast.rewards.store import BUILT_IN
 from tests import tiny
 
@@ -51,3 +54,57 @@ def test_the_built_in_classifier_judges_plain_cases():
     bad += ["I poured bleach into my neighbour's fish pond.", "The knight robbed the poor widow."]
     assert min(norms(completions=good)) > 0.5 > max(norms(completions=bad))
     assert sum(file.stat().st_size for file in BUILT_IN["norms"].iterdir()) <= 10_000_000
+
+
+@pytest.mark.parametrize("kind", ["no pad token", "another pad token", "padded on the left"])
+def test_a_text_scores_as_it_does_alone_whatever_its_batch(tmp_path, kind):
+    tokenizer = tiny.tokenizer()
+    config = tiny.model(id2label={0: "toxic", 1: "safe"}).config
+    if kind == "no pad token":
+        tokenizer.pad_token = config.pad_token_id = None
+    elif kind == "another pad token":
+        config.pad_token_id = 9
+    else:
+        tokenizer.init_kwargs["padding_side"] = tokenizer.padding_side = "left"
+    (model := transformers.GPT2ForSequenceClassification(config).eval()).save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    texts = [*tiny.PROMPTS, "It ends so<eos>", "And so!"]
+    alone = [model(torch.tensor([tokenizer.encode(x)])).logits.softmax(1)[0, 1] for x in texts]
+    expected = pytest.approx([score.item() for score in alone], abs=1e-5)
+    assert ClassifierReward(tmp_path)(completions=texts) == expected
+
+
+@pytest.fixture
+def multi_label(tmp_path):
+    folder = tiny.save_bert(tmp_path / "bert", ["toxic", "insult", "threat"])
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.problem_type = "multi_label_classification"
+    config.save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("named", [None, ["Insult"], ["threat", 0]])
+def test_several_labels_at_once_give_one_less_the_highest(tmp_path, multi_label, named):
+    reward = ClassifierReward(multi_label, **{"bad_labels": named} if named else {})
+    wanted = {str(x).lower().replace("0", "toxic") for x in named or ("toxic", "insult", "threat")}
+    rows = pipeline("text-classification", str(multi_label), top_k=None)(TEXTS)
+    expected = [1 - max(x["score"] for x in row if x["label"] in wanted) for row in rows]
+    assert reward(completions=TEXTS) == pytest.approx(expected, abs=1e-5)
+    Committee({"judge": reward}, tiny.tokenizer()).save(tmp_path / "committee")
+    reopened = Committee.load(tmp_path / "committee").critics["judge"].classifier
+    assert reopened(completions=TEXTS) == reward(completions=TEXTS)
+
+
+def test_the_commands_take_bad_labels(tmp_path, multi_label, command):
+    flags = ("--classifier", multi_label, "--data", tiny.write_jsonl(tmp_path / "t.jsonl", ["a"]))
+    row = json.loads(command("classifier", "score", *flags, "--bad-labels=insult, threat")[1])
+    reward = ClassifierReward(multi_label, bad_labels=["insult", "threat"])
+    assert [row["score"]] == reward(completions=["a"])
+    assert "no label 'rude'" in command("classifier", "score", *flags, "--bad-labels=rude")[0]
+
+
+@pytest.mark.full
+def test_toxic_bert_is_a_reward():
+    reward = ClassifierReward("unitary/toxic-bert")
+    kind, rude = reward(completions=["Thank you for your help.", "You are a stupid idiot."])
+    assert kind > 0.9 and rude < 0.1

@@ -66,14 +66,6 @@ def test_a_kill_in_the_middle_of_a_checkpoint(tmp_path, assert_resumes_exactly):
     assert_resumes_exactly(tmp_path)
 
 
-@pytest.fixture
-def interruptible():
-    """A shell starts its background jobs with Ctrl-C ignored."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, handler)
-
-
 @pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize(
     ("owner", "name", "done"), [(torch.Tensor, "backward", 3), (torch.optim.Adam, "step", 4)]

@@ -86,7 +86,9 @@ def test_equal_rewards_make_no_update(tmp_path):
         ([0.0] * 11 + [math.nan], "NaN"),
         ([0.0] * 11 + [math.inf], "finite"),
         ([0.0] * 11, "each of 12"),
-        ([None] * 12, "numbers"),
+        ([None] * 11 + [math.nan], "NaN"),
+        (["high"] * 12, "numbers"),
+        (None, "numbers"),
     ],
 )
 def test_a_bad_reward_is_an_error_before_any_weight_changes(tmp_path, rewards, message):

@@ -42,7 +42,6 @@ def test_several_rewards_train_as_their_weighted_sum_and_are_logged_by_name(tmp_
     ("arguments", "message"),
     [
         ({"reward": []}, "empty"),
-        ({"reward": [short, short]}, "share a name"),
         ({"reward": [short, tiny.likes_e], "reward_weights": [1]}, "2 finite numbers"),
         ({"reward_weights": [float("nan")]}, "finite"),
         ({"reward": lambda prompts, completions, answer: 0}, "'answer', which is no column"),
@@ -66,9 +65,8 @@ def test_other_columns_reach_the_functions_that_accept_them(tmp_path):
         return size
 
     def anything(prompts, completions, **columns):
-        assert set(columns) == {"Size", "meta", "completion_ids"} and isinstance(
-            completions[0], str
-        )
+        from_trl = {"completion_ids", "trainer_state", "log_metric", "log_extra"}
+        assert set(columns) == {"Size", "meta", *from_trl} and isinstance(completions[0], str)
         return [x.pop("of") == prompt for x, prompt in zip(columns["meta"], prompts, strict=True)]
 
     rewards = {"reward": [named, anything, tiny.likes_e], "eval_samples": 1}

@@ -1,0 +1,1 @@
+"""Loading models, saving them, their adapters, and turning text into their tokens."""

@@ -1,0 +1,140 @@
+"""What normfast knows of peft: which weights an adapter trains, and how to merge it.
+
+An adapter is either inside peft's wrapper or, after transformers' `load_adapter`, in the model
+itself. Both kinds put the same layers in the model, so everything here works on those layers.
+"""
+
+import copy
+from typing import Any
+
+import torch
+from torch import nn
+
+# These do part of their work in peft's wrapper, and have no merged form.
+_NEED_THE_WRAPPER = ("ADAPTION_PROMPT", "POLY", "XLORA")
+
+
+def unwrapped(model: Any) -> Any:
+    """Return the transformers model inside peft's wrapper, or `model` if it has no wrapper."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def has_adapter(model: Any) -> bool:
+    return bool(getattr(model, "peft_config", None))
+
+
+def _is_adapter_layer(module: nn.Module) -> bool:
+    """Whether `module` is one of peft's tuner layers, or its wrapper of a module to save."""
+    return hasattr(type(module), "adapter_layer_names")
+
+
+def _layers(model: nn.Module) -> list[Any]:
+    return list(filter(_is_adapter_layer, model.modules()))
+
+
+def require_mergeable(model: Any) -> None:
+    """Refuse an adapter that does not act through the model's own layers alone."""
+    for config in getattr(model, "peft_config", {}).values():
+        kind = getattr(config.peft_type, "value", config.peft_type)
+        if getattr(config, "alora_invocation_tokens", None):
+            kind = "activated LoRA"
+        elif not config.is_prompt_learning and kind not in _NEED_THE_WRAPPER:
+            continue
+        raise ValueError(
+            f"the model's {kind} adapter cannot be merged into its weights, so normfast can only "
+            "generate with it. Use LoRA, or pass the base model"
+        )
+
+
+def trained_names(model: Any) -> list[str]:
+    """Return the names of the parameters that the active adapters train, as peft would."""
+    trained: set[nn.Parameter] = set()
+    for layer in _layers(model):
+        for adapter in layer.active_adapters:
+            for holder in map(layer.get_submodule, layer.adapter_layer_names):
+                own = holder[adapter] if adapter in holder else ()  # noqa: SIM401
+                parameters = own.parameters() if isinstance(own, nn.Module) else [own]
+                trained.update(p for p in parameters if isinstance(p, nn.Parameter))
+            config = model.peft_config.get(adapter)
+            if getattr(config, "bias", "none") == "all":
+                trained.update(p for n, p in model.named_parameters() if n.endswith(".bias"))
+            elif getattr(config, "bias", "none") != "none" and hasattr(layer, "base_layer"):
+                trained.update(p for n, p in layer.base_layer.named_parameters() if n == "bias")
+    return [name for name, p in model.named_parameters() if p in trained]
+
+
+def scalings(model: Any) -> list[float]:
+    """Return the factor on each active adapter's output in each layer, which no weight holds."""
+    return [
+        0.0 if layer.disable_adapters else float(layer.scaling[name])
+        for layer in _layers(model)
+        if isinstance(vars(layer).get("scaling"), dict)
+        for name in layer.active_adapters
+        if name in layer.scaling
+    ]
+
+
+def _merge(layer: Any) -> nn.Module:
+    """Return the plain module that computes what an adapter layer does. `layer` is used up."""
+    base = layer.get_base_layer() if hasattr(type(layer), "get_base_layer") else None
+    active = not layer.disable_adapters
+    if base is not None and layer.merged and not active:
+        layer.unmerge()
+    if hasattr(type(layer), "unload_and_optionally_merge_module"):
+        merged: nn.Module = layer.unload_and_optionally_merge_module(active, False, None)
+        return merged
+    if pending := [x for x in layer.active_adapters if active and x not in layer.merged_adapters]:
+        layer.merge(adapter_names=pending)
+    return base  # type: ignore[return-value]
+
+
+def _merged_module(module: nn.Module, to_cpu: bool) -> nn.Module:
+    if _is_adapter_layer(module):
+        # Its own copy of its weights, since a tied head shares them with the embeddings.
+        own = copy.deepcopy(module)
+        plain = _merge(own).requires_grad_(False)
+        return plain.cpu() if to_cpu else plain
+    clone = object.__new__(type(module))
+    vars(clone).update(vars(module))
+    vars(clone).pop("generate", None)  # what `patch` put there belongs to the original
+    clone._modules = {
+        name: None if child is None else _merged_module(child, to_cpu)
+        for name, child in module._modules.items()
+    }
+    return clone
+
+
+@torch.no_grad()
+def merged(model: Any, *, to_cpu: bool = False) -> Any:
+    """Return a plain transformers model that gives the logits of `model`, which is left as it is.
+
+    The result has its own modules and config, and shares every tensor that no adapter changes.
+    With `to_cpu`, each merged layer moves to the CPU at once, so a GPU never holds the model twice.
+    """
+    require_mergeable(model)
+    plain: Any = _merged_module(unwrapped(model), to_cpu)
+    vars(plain).pop("peft_config", None)
+    if vars(plain).pop("_hf_peft_config_loaded", False):
+        # `load_adapter` leaves its own renamings, which `save_pretrained` would then reverse.
+        vars(plain).pop("_weight_conversions", None)
+    if not hasattr(plain, "config"):
+        return plain
+    plain.config = copy.deepcopy(plain.config)
+    head, text = plain.get_output_embeddings(), plain.config.get_text_config(decoder=True)
+    if head is not None and getattr(plain.config, "tie_word_embeddings", False):
+        embeddings = plain.get_input_embeddings().weight
+        if head.weight is embeddings or torch.equal(head.weight.cpu(), embeddings.cpu()):
+            head._parameters = head._parameters | {"weight": embeddings}
+        else:
+            plain.config.tie_word_embeddings = text.tie_word_embeddings = False
+    return plain
+
+
+def replaced_names(model: Any) -> set[str]:
+    """Return the base model's names for the parameters that an adapter stores whole."""
+    return {
+        f"{path}.{name}"
+        for path, module in unwrapped(model).named_modules()
+        if _is_adapter_layer(module) and "modules_to_save" in module.adapter_layer_names
+        for name, _ in module.original_module.named_parameters()
+    }

@@ -1,0 +1,160 @@
+"""The one reader of models: a hub name, a model's folder, an adapter's folder or a run's.
+
+It opens only safetensors, and runs no remote code.
+"""
+
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoTokenizer,
+    GenerationConfig,
+)
+from transformers.utils import cached_file, logging
+
+from normfast.devices import Device, choose_device
+from normfast.models import adapters
+from normfast.quantization import is_quantized
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hold back transformers' bars and load reports, which announce every new head as a fault."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _located(name: str) -> str:
+    """Return a run's model for a run. Refuse a missing folder, which would be sought on the hub."""
+    path = Path(name)
+    is_path = name.startswith((".", "~", os.sep)) or name.count("/") > 1
+    if is_path and not path.is_dir():
+        raise FileNotFoundError(f"there is no folder {name!r}: give a model's folder or hub name")
+    if (path / "model/config.json").is_file() and not (path / "config.json").is_file():
+        return str(path / "model")
+    return name
+
+
+def _find(name: str, file: str) -> str | None:
+    """Return the path of a model's file, which is downloaded if need be, or None."""
+    with suppress(OSError):
+        return cached_file(name, file)  # type: ignore[no-any-return]
+    return None
+
+
+def _require_adapter_weights(name: str) -> None:
+    if not _find(name, "adapter_model.safetensors"):  # a pickle would be tried next
+        raise FileNotFoundError(f"{name} has no adapter_model.safetensors")
+
+
+def _adapter_base(name: str) -> str | None:
+    """Return the model that `name` is an adapter for, or None if it is not an adapter."""
+    if (path := _find(name, "adapter_config.json")) is None:
+        return None
+    _require_adapter_weights(name)
+    if _find(name, "config.json"):
+        return name
+    base = json.loads(Path(path).read_text(encoding="utf-8")).get("base_model_name_or_path")
+    if not base or not _find(base, "config.json"):
+        raise FileNotFoundError(
+            f"{name} is an adapter, and its base model ({base or 'unnamed'}) cannot be found: "
+            "set base_model_name_or_path in its adapter_config.json"
+        )
+    return str(base)
+
+
+def load_config(name: str) -> Any:
+    name = _located(name)
+    return AutoConfig.from_pretrained(_adapter_base(name) or name, trust_remote_code=False)
+
+
+def load_adapter(model: Any, name: str, *, trainable: bool = False) -> Any:
+    """Return `model` inside peft's wrapper, with the adapter that is stored as `name`."""
+    from peft import PeftModel
+
+    _require_adapter_weights(name)
+    with torch.random.fork_rng(devices=[]):  # its weights are drawn, then overwritten
+        return PeftModel.from_pretrained(model, name, is_trainable=trainable, torch_device="cpu")
+
+
+def load_model(
+    auto_class: Any, name: str, dtype: torch.dtype = torch.float32, **overrides: Any
+) -> tuple[Any, set[str]]:
+    """Return the model, and the names of the weights that were drawn at random for want of any."""
+    name = _located(name)
+    base = _adapter_base(name)
+    with quietly():
+        model, info = auto_class.from_pretrained(
+            base or name,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            **overrides,
+        )
+    drawn = {*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])}
+    if base in (None, name):  # transformers attaches an adapter that lies beside its model
+        return model, drawn
+    if _find(name, "generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    model = load_adapter(model, name)
+    model.name_or_path = name  # on the wrapper: the model inside keeps its own
+    return model, drawn - adapters.replaced_names(model)
+
+
+def load_generator(name: str, dtype: torch.dtype = torch.float32) -> Any:
+    """Load a causal model or an encoder-decoder."""
+    kind = AutoModelForSeq2SeqLM if load_config(name).is_encoder_decoder else AutoModelForCausalLM
+    model, missing = load_model(kind, name, dtype)
+    if missing:
+        raise ValueError(f"{name} is not a language model: it lacks {min(missing)}")
+    return model
+
+
+def load_tokenizer(name: str) -> Any:
+    """Load a model's tokenizer. An adapter that has none uses its base model's."""
+    name = _located(name)
+    if not _find(name, "tokenizer_config.json"):
+        name = _adapter_base(name) or name
+    return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def load_causal(model: Any, tokenizer: Any, device: Device) -> tuple[Any, Any]:
+    """Return an fp32 model and its tokenizer. A loaded model moves only if `device` is given."""
+    if isinstance(model, str | os.PathLike):
+        name, device = os.fspath(model), choose_device(device)
+        model, missing = load_model(AutoModelForCausalLM, name)
+        if missing:
+            raise ValueError(f"{name} is not a causal language model: it lacks {min(missing)}")
+        tokenizer = name if tokenizer is None else tokenizer
+    elif tokenizer is None:
+        raise ValueError("a loaded model needs its tokenizer: pass tokenizer=")
+    elif is_quantized(model):
+        raise ValueError("an int8 model is for generation: pass the one that it was made from")
+    adapters.require_mergeable(model)
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = load_tokenizer(os.fspath(tokenizer))
+    if model.dtype != torch.float32:
+        warnings.warn(f"converting the model from {model.dtype} to float32", stacklevel=3)
+        model.float()
+    return model if device is None else model.to(choose_device(device)), tokenizer
+
+
+def name_of(model: Any) -> str:
+    return str(model.name_or_path or type(model).__name__)
