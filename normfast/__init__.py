@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from normfast.train.loop import train
     from normfast.train.recipe import run
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "ClassifierReward",
     "Committee",

@@ -18,6 +18,7 @@ def pytest_addoption(parser):
     add = parser.addoption
     add("--device", default="cpu", choices=["cpu", "cuda", "pretend"], help="where tensors live")
     add("--backend", action="append", help="run only the conformance suite, on these back ends")
+    add("--device-backend", help="the one back end for --device; the CPU keeps its own")
     add("--effort", type=float, default=1.0, help="scales the suite's draws, rows and examples")
     add("--instant-tracebacks", action="store_true", help="print each as soon as its test fails")
 
@@ -52,6 +53,10 @@ def pytest_configure(config):
 
         emulation.install()
         backends._BEST_FIRST["cpu"] += ("cuda",)
+    if only := config.option.device_backend:
+        backends._BEST_FIRST[device] = (only,)
+        if backends.select(torch.device(device)).name != only:
+            raise pytest.UsageError(f"the {only} back end does not load on {device}")
 
 
 def pytest_generate_tests(metafunc):

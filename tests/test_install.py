@@ -140,22 +140,45 @@ def test_an_install_trains_and_generates_on_the_native_kernels(tmp_path, package
     assert (tmp_path / "run/report.html").is_file()
 
 
+def requirements():
+    return tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+
+
+def run_suites(executable, *folders, **environment):
+    suites = [f"tests/{name}" for name in folders]
+    command = [executable, "-m", "pytest", "-q", "-m", "not full", *suites]
+    environment |= {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "OMP_WAIT_POLICY": "passive"}
+    subprocess.run(command, cwd=ROOT, env=os.environ | environment, check=True)
+
+
+MODEL_SUITES = ("hf", "decoding", "models", "train", "rewards", "test_formats.py")
+
+
 @pytest.mark.full
-@pytest.mark.parametrize("version", ["oldest", "newest"])
-def test_the_range_of_transformers(tmp_path, version):
-    needs = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-    (allowed,) = (need for need in needs if need.startswith("transformers>="))
-    wanted = allowed.replace(">=", "==") if version == "oldest" else allowed
+def test_the_newest_transformers(tmp_path):
+    (wanted,) = (need for need in requirements() if need.startswith("transformers>="))
     subprocess.run(
         [sys.executable, "-m", "pip", "install", "--target", tmp_path, wanted], check=True
     )
-    environment = os.environ | {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     assert python("import transformers as t; print(t.__file__)", env=environment).startswith(
         str(tmp_path)
     )
-    suites = [f"tests/{name}" for name in ("hf", "decoding", "train", "rewards", "test_formats.py")]
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not full", *suites]
-    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    run_suites(sys.executable, *MODEL_SUITES, PYTHONPATH=str(tmp_path))
+
+
+@pytest.mark.full
+@linux
+def test_every_dependency_at_its_lower_bound(tmp_path):
+    """What they need in turn is at its newest, as a user's pip would choose it."""
+    oldest = [need.replace(">=", "==") for need in requirements()]
+    assert all("==" in need for need in oldest)
+    subprocess.run([sys.executable, "-m", "venv", tmp_path], check=True)
+    for_tests = ["pytest", "hypothesis", "datasets", "trl", "tensorboard", "scikit-learn", "nltk"]
+    subprocess.run([tmp_path / "bin/pip", "install", *oldest, *for_tests], check=True)
+    others = ("cli", "data", "report", "metrics", "critics", "studies", "test_examples.py")
+    run_suites(tmp_path / "bin/python", *others, *MODEL_SUITES, PYTHONPATH=str(ROOT))
+    shutil.rmtree(tmp_path)  # torch's CUDA build takes gigabytes
 
 
 @pytest.mark.full

@@ -74,7 +74,7 @@ def tests(rehearse: bool) -> dict[str, Stage]:
     loops = [*on_device, "tests/gpu/test_loops.py", "tests/gpu/test_steering.py"]
     for name in ("cuda", "triton"):
         if name == "cuda" or not rehearse:  # Triton's interpreter cannot run on the pretend GPU
-            stages[f"{name}: generate and train"] = Stage(loops, {"NORMFAST_BACKEND": name})
+            stages[f"{name}: generate and train"] = Stage([*loops, f"--device-backend={name}"])
             launches = [*on_device, f"--backend={name}", "tests/gpu/test_launches.py"]
             stages[f"{name}: graphs and streams"] = Stage(launches)
         suite = [*PYTEST, "--effort=0.001"] if rehearse else on_device

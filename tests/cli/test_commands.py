@@ -30,6 +30,14 @@ def test_version(command):
     assert command("--version")[:2] == (0, f"normfast {normfast.__version__}\n")
 
 
+def test_every_command_prints_its_help(command):
+    groups = {"": cli.app} | {x.name: x.typer_instance for x in cli.app.registered_groups}
+    for name, group in groups.items():
+        for rest in ([], *([x.callback.__name__] for x in group.registered_commands)):
+            status, out, _ = command(*name.split(), *rest, "--help")
+            assert status == 0 and "Usage" in out
+
+
 def test_info(command):
     status, out, _ = command("info")
     assert status == 0 and "cpu" in out and f"instruction set: {list(BUILDS)[-1]}" in out

@@ -42,4 +42,4 @@ def test_bad_rows_are_marked_on_a_pretend_gpu():
 
 def test_the_loops_on_a_pretend_gpu():
     files = [f"tests/gpu/test_{name}.py" for name in ("loops", "speed", "steering")]
-    assert_passes(48, *files, "--device=pretend")
+    assert_passes(48, *files, "--device=pretend", "--device-backend=cuda")

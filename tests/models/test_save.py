@@ -255,7 +255,10 @@ def test_a_classifier_keeps_every_weight_that_was_drawn_at_random(tmp_path, fami
     rows = [{"text": "a helps", "label": 1}, {"text": "a robs", "label": 0}]
     data = tiny.write_jsonl(tmp_path / "d.jsonl", rows)
     normfast.train_classifier(data, tmp_path / "out", encoder=str(folder))
-    scores = [normfast.ClassifierReward(tmp_path / "out")(completions=["a"])[0] for _ in range(2)]
+    scores = []
+    for seed in (1, 2):
+        torch.manual_seed(seed)
+        scores += normfast.ClassifierReward(tmp_path / "out")(completions=["a"])
     encoder = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
     by_peft = peft.PeftModel.from_pretrained(encoder, tmp_path / "out")
     ids = transformers.AutoTokenizer.from_pretrained(folder)("a", return_tensors="pt")
