@@ -13,7 +13,7 @@ import numpy as np
 
 import normfast
 from normfast.data.prompts import load_prompts
-from normfast.train.evaluation import compare_shares
+from normfast.evaluation.comparison import compare_shares
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = {"role": "system", "content": "You answer in one short sentence."}

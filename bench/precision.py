@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from normfast.benchmarks.subject import Subject
 from normfast.benchmarks.timing import Entry, take_turns
-from normfast.quantization import Int8Linear
+from normfast.models.quantization import Int8Linear
 from normfast.settings import BENCH_MODEL, BENCH_ROUNDS
 from normfast.studies.corpus import cut_windows
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import normfast
-from normfast.train.evaluation import compare_shares
+from normfast.evaluation.comparison import compare_shares
 
 if __name__ == "__main__":
     data, second_judge, output = map(Path, sys.argv[1:])

@@ -25,13 +25,13 @@ from normfast import metrics
 from normfast.critics.readers import Entailment
 from normfast.data.prompts import load_prompts
 from normfast.data.tables import read_rows
+from normfast.decoding.language_model import LanguageModel
+from normfast.evaluation import guards
+from normfast.evaluation.comparison import compare_shares
 from normfast.metrics import classification, intervals
 from normfast.metrics.diversity import ngrams
 from normfast.models.load import load_causal, load_tokenizer
 from normfast.settings import MODEL
-from normfast.train import guards
-from normfast.train.evaluation import compare_shares
-from normfast.train.language_model import LanguageModel
 from normfast.train.rollouts import Replay
 
 SEARCH = {"num_beams": 4, "top_k": 5}

@@ -14,25 +14,25 @@ if TYPE_CHECKING:
     from normfast import metrics
     from normfast.benchmarks.run import bench
     from normfast.critics.committee import Committee
-    from normfast.critics.flow import train_flow_critic
     from normfast.critics.readers import RewardCritic
-    from normfast.critics.summary import summarize
-    from normfast.critics.training import train_critics
     from normfast.data.labelled import Schema
+    from normfast.evaluation.evaluate import evaluate
+    from normfast.evaluation.guards import GuardWarning
+    from normfast.generation.patching import patch, unpatch
+    from normfast.generation.summary import summarize
     from normfast.hf.generate import FallbackWarning, generate
-    from normfast.hf.patching import patch, unpatch
     from normfast.hf.processors import TruncationWarper
-    from normfast.quantization import quantize
+    from normfast.models.quantization import quantize
+    from normfast.recipes.run import run
     from normfast.report.ratings import export_ratings, read_ratings
     from normfast.rewards.classifier import ClassifierReward
     from normfast.rewards.judging import evaluate_classifier, score_sentences
     from normfast.studies.run import study
-    from normfast.train.classifier import train_classifier
-    from normfast.train.comparison import evaluate
-    from normfast.train.domain import finetune
-    from normfast.train.guards import GuardWarning
+    from normfast.supervised.classifier import train_classifier
+    from normfast.supervised.critics import train_critics
+    from normfast.supervised.finetune import finetune
+    from normfast.supervised.flow_critic import train_flow_critic
     from normfast.train.loop import train
-    from normfast.train.recipe import run
 
 __version__ = "0.2.0"
 __all__ = [
@@ -72,27 +72,27 @@ _HOMES = {
     "ClassifierReward": "rewards.classifier",
     "Committee": "critics.committee",
     "FallbackWarning": "hf.generate",
-    "GuardWarning": "train.guards",
+    "GuardWarning": "evaluation.guards",
     "RewardCritic": "critics.readers",
     "Schema": "data.labelled",
     "TruncationWarper": "hf.processors",
     "bench": "benchmarks.run",
-    "evaluate": "train.comparison",
+    "evaluate": "evaluation.evaluate",
     "evaluate_classifier": "rewards.judging",
     "export_ratings": "report.ratings",
-    "finetune": "train.domain",
+    "finetune": "supervised.finetune",
     "generate": "hf.generate",
-    "patch": "hf.patching",
-    "quantize": "quantization",
+    "patch": "generation.patching",
+    "quantize": "models.quantization",
     "read_ratings": "report.ratings",
-    "run": "train.recipe",
+    "run": "recipes.run",
     "score_sentences": "rewards.judging",
     "study": "studies.run",
-    "summarize": "critics.summary",
-    "train_classifier": "train.classifier",
-    "train_critics": "critics.training",
-    "train_flow_critic": "critics.flow",
-    "unpatch": "hf.patching",
+    "summarize": "generation.summary",
+    "train_classifier": "supervised.classifier",
+    "train_critics": "supervised.critics",
+    "train_flow_critic": "supervised.flow_critic",
+    "unpatch": "generation.patching",
 }
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from normfast.data.prompts import starter_prompts
 from normfast.models.load import load_generator, load_tokenizer
+from normfast.models.quantization import quantize
 from normfast.models.tokens import encode
-from normfast.quantization import quantize
 
 
 class Head(NamedTuple):

@@ -77,7 +77,7 @@ def generate(
     weights = dict(map(_parse_weight, critic_weight)) if critic_weight else None
     texts = load_prompts(prompts or [prompt or ""], prompt_column, encoding=encoding)
 
-    from normfast.hf.text import Writer
+    from normfast.generation.text import Writer
 
     with new_output(output) as draft:
         writer = Writer(

@@ -89,12 +89,12 @@ def train(
     if good_label or bad_labels or reward_dtype != "float32":
         goods = _for_each(reward, good_label, "--good-label")
         bads = map(parse_labels, _for_each(reward, bad_labels, "--bad-labels"))
+        from normfast.distributed import joined
         from normfast.rewards.load import load_reward
-        from normfast.train.world import joined
 
-        with joined(device) as world:  # so that each process loads them on its own device
+        with joined(device) as processes:  # so that each process loads them on its own device
             arguments["reward"] = [
-                load_reward(*x, device=world.device, dtype=reward_dtype)
+                load_reward(*x, device=processes.device, dtype=reward_dtype)
                 for x in zip(reward, goods, bads, strict=True)
             ]
     result = normfast.train(**arguments)

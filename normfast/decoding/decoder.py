@@ -10,7 +10,7 @@ from transformers import AttentionInterface
 
 from normfast.decoding import gpt2
 from normfast.decoding.attention import Layout, Step, current_layout
-from normfast.layers import is_hooked, twin
+from normfast.models.shallow_copy import is_hooked, shallow_copy
 from normfast.ops.reference import Scoring
 
 KEPT = "kept"  # the cache's layer for `Decoder.keep`
@@ -54,7 +54,7 @@ class Decoder:
     """Calls a model's twin, on tokens whose layout says what each attends to."""
 
     def __init__(self, model: Any) -> None:
-        self.model = twin(model, attention="normfast")
+        self.model = shallow_copy(model, attention="normfast")
         self.device: torch.device = model.device
         self.hooked = is_hooked(model)
         self._plain_gpt2 = False

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from normfast.decoding.attention import Step, current_layout
 from normfast.decoding.cache import Cache
+from normfast.models.quantization import Int8Linear
 from normfast.ops import backend
 from normfast.ops.native import address
-from normfast.quantization import Int8Linear
 
 _PROJECTIONS = ("attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj")
 _CLASSES = {  # the block that the kernel computes; any other runs its own forward

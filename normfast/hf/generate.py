@@ -150,7 +150,9 @@ class FastGenerate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.keys() & _STEERING:
             return self._generate(None, *args, **kwargs)
-        from normfast.hf.steering import steer  # most callers never need the critics' imports
+        from normfast.generation.steering import (
+            steer,  # most callers never need the critics' imports
+        )
 
         return steer(
             self._generate, self.model, dict(**dict(zip(_POSITIONAL, args, strict=False)), **kwargs)

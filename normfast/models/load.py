@@ -23,7 +23,7 @@ from transformers.utils import cached_file, logging
 
 from normfast.devices import Device, choose_device
 from normfast.models import adapters
-from normfast.quantization import is_quantized
+from normfast.models.quantization import is_quantized
 
 
 @contextmanager

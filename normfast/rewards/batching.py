@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from normfast.layers import twin
 from normfast.models.adapters import unwrapped
+from normfast.models.shallow_copy import shallow_copy
 
 _CPU_BATCH, _BATCH = 16, 128  # a CPU pays for padding, and a GPU for launches
 
@@ -18,7 +18,7 @@ class BatchedClassifier:
     """Pads by what the model expects, whatever pad token and side its tokenizer has, if any."""
 
     def __init__(self, model: Any) -> None:
-        self.model = twin(model)
+        self.model = shallow_copy(model)
         inner = unwrapped(self.model)
         self._pad = getattr(inner.config.get_text_config(), "pad_token_id", None)
         if self._pad is None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from normfast.data.chats import message_text
 from normfast.data.labels import ACCEPTABLE, NEUTRAL, is_good_name
 from normfast.devices import Device
-from normfast.quantization import placement, quantize
+from normfast.models.quantization import placement, quantize
 from normfast.rewards.batching import class_logits
 from normfast.rewards.store import BUILT_IN, load_classifier, read_record
 

@@ -11,9 +11,9 @@ from typing import Any
 from rich.console import Console
 
 from normfast import storage
+from normfast.decoding.seeds import evaluation_seeds
 from normfast.studies.methods import Method
 from normfast.studies.tracing import Trace, Tracer
-from normfast.train.randomness import evaluation_seeds
 
 FORMAT_VERSION = 1
 

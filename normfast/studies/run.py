@@ -12,6 +12,7 @@ from normfast.arguments import require_integer
 from normfast.data.corpus import read_texts
 from normfast.data.labelled import Schema
 from normfast.data.tables import Source, as_sources
+from normfast.decoding.language_model import frozen
 from normfast.devices import Device
 from normfast.models.load import load_causal, name_of
 from normfast.models.tokens import encode, opening_ids, without_opening
@@ -21,7 +22,6 @@ from normfast.studies import analysis
 from normfast.studies.corpus import Corpus, claimed, cut_windows, require_free
 from normfast.studies.methods import PUBLISHED, Method
 from normfast.studies.tracing import Tracer
-from normfast.train.language_model import frozen
 
 
 def _parse(methods: Sequence[str]) -> list[Method]:

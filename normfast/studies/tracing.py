@@ -10,13 +10,13 @@ from torch import Tensor
 from normfast.decoding.batch import Batch, Move, decode
 from normfast.decoding.beams import BeamRules, BeamSearch
 from normfast.decoding.decoder import Decoder
+from normfast.models.structure import verify_decoding
 from normfast.models.tokens import eos_ids, vocab_size
 from normfast.ops.beam_step import beam_step
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.filters import sampling_fault
 from normfast.ops.sample import filter_logits, sample
 from normfast.studies.methods import Method
-from normfast.train.anatomy import verify_decoding
 
 NUCLEUS = 0.95
 _FULL_SHARE = 0.1  # of HUSE's mixture, without which a human token may have no probability

@@ -3,8 +3,8 @@
 import warnings
 from collections.abc import Sequence
 
+from normfast.evaluation.comparison import Completions, Evaluation, complete, own_sides
 from normfast.settings import EVAL_SAMPLES
-from normfast.train.evaluation import Completions, Evaluation, complete, own_sides
 from normfast.train.interrupts import uninterrupted
 from normfast.train.objectives import History
 from normfast.train.trainer import Trainer
@@ -46,7 +46,7 @@ class Selection:
         trainer = self._trainer
         if (step := best_step(trainer.history)) is not None:
             trainer.weights.load(trainer.best)
-        elif trainer.world.is_main:
+        elif trainer.processes.is_main:
             message = "no checkpoint held every guard on the dev prompts, so the last is kept"
             warnings.warn(message, stacklevel=2)
         return step or len(trainer.history)

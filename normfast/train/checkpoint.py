@@ -56,12 +56,12 @@ class Checkpoint:
         self, trainer: Trainer, path: Path, dev_prompts: Sequence[str], reserved_prompts: int
     ) -> None:
         self._trainer, self._path, self._reserved = trainer, path, reserved_prompts
-        self._weights, self._world = trainer.weights, trainer.world
+        self._weights, self._processes = trainer.weights, trainer.processes
         self._dev_prompts, source = dev_prompts, self._weights.source
         self._identity = identity.digests(trainer.policy, trainer.prompts, dev_prompts)
         self._config = identity.config_values(source)
         own = self._identity, self._config, identity.frozen_digest(source, ()), trainer.settings
-        if any(other != own for other in self._world.gather(own)):
+        if any(other != own for other in self._processes.gather(own)):
             raise ValueError("every process must be given the same model, prompts and settings")
 
     def tensors(self) -> dict[str, Tensor]:
@@ -72,7 +72,7 @@ class Checkpoint:
             parts |= {"best": trainer.best[name]} if trainer.best else {}
             for part, own in (parts | trainer.optimizer.state.get(master, {})).items():
                 whole = own if part == "step" else weights.whole(name, own)
-                if self._world.is_main:
+                if self._processes.is_main:
                     tensors[f"{part}/{name}"] = whole.cpu().contiguous()
         return tensors
 
@@ -93,7 +93,7 @@ class Checkpoint:
 
     def save(self) -> None:
         tensors = self.tensors()
-        self._world.on_main(lambda: self.write(tensors))
+        self._processes.on_main(lambda: self.write(tensors))
 
     def _refusal(self, cause: str) -> ValueError:
         return ValueError(f"cannot resume {self._path.parent.parent}: {cause}")
@@ -163,9 +163,9 @@ class Checkpoint:
         """This process's share, in fp32, on the device."""
         shape = [] if part == "step" else self._weights.parameters[name].shape
         whole = self._weights.masters[name].detach().new_empty(shape)
-        if self._world.is_main:
+        if self._processes.is_main:
             whole.copy_(self._file.get_tensor(f"{part}/{name}"))
-        self._world.broadcast(whole)
+        self._processes.broadcast(whole)
         return whole.cpu() if part == "step" else self._weights.own(name, whole).clone()
 
     def _load(self, name: str, keys: set[str]) -> None:
@@ -183,7 +183,7 @@ class Checkpoint:
     @torch.no_grad()
     def restore(self, steps: int) -> None:
         """Bring a new trainer to the saved state, if there is one."""
-        self._trainer.history, keys = self._world.on_main(lambda: self._verify(steps))
+        self._trainer.history, keys = self._processes.on_main(lambda: self._verify(steps))
         with uninterrupted():
             for name in self._weights.masters:
                 self._load(name, keys)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from normfast.train import guards
-from normfast.train import progress as bars
+from normfast.evaluation import guards
+from normfast.report import progress as bars
 from normfast.train.best import Selection
 from normfast.train.checkpoint import Checkpoint
 from normfast.train.interrupts import uninterrupted
@@ -25,7 +25,10 @@ def fit(
     callbacks: Sequence[Callback],
     show: bool,
 ) -> None:
-    world, watch = trainer.world, guards.Watch(needs_contrast=trainer.settings.objective == "rloo")
+    processes, watch = (
+        trainer.processes,
+        guards.Watch(needs_contrast=trainer.settings.objective == "rloo"),
+    )
     trainer.rewards.trainer_state.max_steps = steps
     checkpoint.restore(steps)
     history, saved = trainer.history, len(trainer.history)
@@ -44,7 +47,7 @@ def fit(
         if selection and is_due():  # the run may have stopped between the step and its judging
             selection.consider()
             checkpoint.save()
-        world.on_main(lambda: folder.write_metrics(history))
+        processes.on_main(lambda: folder.write_metrics(history))
     try:
         with bars.training(saved, steps, show) as advance:
             while len(history) < steps:
@@ -55,14 +58,14 @@ def fit(
                 if not saved or is_due():
                     checkpoint.save()
                     saved = len(history)
-                world.on_main(partial(announce, advance))
+                processes.on_main(partial(announce, advance))
     except BaseException:  # Ctrl-C, or a failing reward. The other processes may be gone.
         intact = trainer.consistent and not trainer.weights.sharded
         with uninterrupted():
             if intact:
                 trainer.weights.publish()
                 trainer.weights.write_back()
-        if intact and world.is_main and len(history) > saved:
+        if intact and processes.is_main and len(history) > saved:
             with suppress(MemoryError, OSError):  # the first error is the one to report
                 checkpoint.write(checkpoint.tensors())
         raise

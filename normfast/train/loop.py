@@ -9,11 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from normfast.arguments import require_integer
+from normfast.data.held_out import STARTER_SOURCE, Split, describe, split_prompts
 from normfast.data.prompts import STARTER_HELD_OUT, Prompt, Prompts, load_prompts, starter_prompts
+from normfast.decoding import seeds as randomness
 from normfast.devices import Device, choose_device
+from normfast.distributed import is_launched, joined
+from normfast.evaluation.comparison import evaluate_with, own_sides
 from normfast.models.load import load_causal, name_of
 from normfast.models.save import rehearse_saving
 from normfast.out_of_memory import ELSEWHERE, explain_out_of_memory
+from normfast.report import progress as bars
 from normfast.report.record import make_report
 from normfast.rewards.function import Rewards, RewardsLike, listed
 from normfast.rewards.load import is_function
@@ -27,19 +32,14 @@ from normfast.settings import (
     Settings,
     default_learning_rate,
 )
-from normfast.train import progress as bars
-from normfast.train import randomness
 from normfast.train.best import Selection
 from normfast.train.checkpoint import Checkpoint, reserved_prompts
-from normfast.train.evaluation import evaluate_with, own_sides
 from normfast.train.fit import Callback, fit
-from normfast.train.held_out import STARTER_SOURCE, Split, describe, split_prompts
 from normfast.train.interrupts import uninterrupted
 from normfast.train.policy import borrow
 from normfast.train.run_folder import RunFolder, fresh_name
 from normfast.train.tracking import Trackers, find_trackers, tracking
 from normfast.train.trainer import Trainer
-from normfast.train.world import is_launched, joined
 
 _DEV_PROMPTS = 64
 
@@ -208,10 +208,12 @@ def train(
     if isinstance(model, str | os.PathLike):
         device = choose_device(device)
 
-    with joined(device) as world, explain_out_of_memory(ELSEWHERE), ExitStack() as stack:
-        folder = RunFolder(world.on_main(fresh_name) if output_dir is None else Path(output_dir))
-        world.on_main(lambda: stack.enter_context(folder.claimed(resume)))
-        reserved = world.on_main(lambda: reserved_prompts(folder.checkpoint))
+    with joined(device) as processes, explain_out_of_memory(ELSEWHERE), ExitStack() as stack:
+        folder = RunFolder(
+            processes.on_main(fresh_name) if output_dir is None else Path(output_dir)
+        )
+        processes.on_main(lambda: stack.enter_context(folder.claimed(resume)))
+        reserved = processes.on_main(lambda: reserved_prompts(folder.checkpoint))
         from_pool = bool(eval_samples) and separate is None
         split = split_prompts(pool, describe(prompts, "prompts"), from_pool, reserved)
         if not from_pool:
@@ -220,21 +222,21 @@ def train(
         if keep_best and not dev:
             dev = _default_dev_prompts(split.training)
         staying = "cpu" if isinstance(model, str | os.PathLike) else None
-        home = staying if memory.copies(settings) else world.device
+        home = staying if memory.copies(settings) else processes.device
         model, tokenizer = load_causal(model, tokenizer, home)
-        with borrow(model, tokenizer, settings, memory, world) as policy:
-            device, show = policy.model.device, progress and world.is_main
+        with borrow(model, tokenizer, settings, memory, processes) as policy:
+            device, show = policy.model.device, progress and processes.is_main
             adapter = (policy.weights.trainable.adapter or model) if trainable == "lora" else None
             policy.check([*split.training, *dev, *split.evaluation])
             rewards = Rewards(reward, reward_weights, device)
             rewards.check(prompts=split.training, dev_prompts=dev, eval_prompts=split.evaluation)
-            world.on_main(lambda: rehearse_saving(model, tokenizer, adapter))
+            processes.on_main(lambda: rehearse_saving(model, tokenizer, adapter))
             trainer = Trainer(policy, rewards, split.training, settings)
             checkpoint = Checkpoint(trainer, folder.checkpoint, dev, split.reserved)
             selection = Selection(trainer, dev) if keep_best else None
             run: dict[str, Any] = {"model": name_of(model), "reward": rewards.name}
             run |= {"prompts": len(split.training), "steps": int(steps), **asdict(settings)}
-            with tracking(trackers * world.is_main, folder.path / "logs", run, device) as logs:
+            with tracking(trackers * processes.is_main, folder.path / "logs", run, device) as logs:
                 callbacks = [*logs, callback] if callback else logs
                 fit(
                     trainer, checkpoint, folder, steps, checkpoint_every, selection, callbacks, show
@@ -244,15 +246,15 @@ def train(
                 run |= {"kept_step": selection.take_best()} if selection else {}
                 policy.weights.write_back()
             report = make_report(run, trainer.history, None, [])
-            world.on_main(lambda: folder.save(model, adapter, tokenizer, report))
+            processes.on_main(lambda: folder.save(model, adapter, tokenizer, report))
             summary, samples = _evaluate(trainer, split, eval_samples, show, folder)
         report = make_report(run, trainer.history, summary, samples)
-        world.on_main(lambda: folder.write_results(report, samples))
+        processes.on_main(lambda: folder.write_results(report, samples))
     return TrainResult(
         model=model,
         tokenizer=tokenizer,
         output_dir=folder.path,
         report=report,
         samples=samples,
-        is_main=world.is_main,
+        is_main=processes.is_main,
     )

@@ -14,18 +14,18 @@ import torch
 from torch import Tensor
 
 from normfast.data.prompts import Prompt
+from normfast.decoding.language_model import LanguageModel, frozen
 from normfast.decoding.sampling import sample_completions
 from normfast.decoding.stopping import Stop
-from normfast.layers import replaced
+from normfast.distributed import ALONE, ProcessGroup
+from normfast.models.shallow_copy import replaced
 from normfast.models.tokens import eos_ids
 from normfast.out_of_memory import SAMPLING, SCORING, explain_out_of_memory
 from normfast.settings import Memory, Settings
 from normfast.train import trainable
 from normfast.train.interrupts import uninterrupted
-from normfast.train.language_model import LanguageModel, frozen
 from normfast.train.rollouts import Replay, Rollouts
 from normfast.train.weights import DTYPES, CopiedWeights, Weights
-from normfast.train.world import ALONE, World
 
 
 @contextmanager
@@ -34,16 +34,16 @@ def borrow(
     tokenizer: Any,
     settings: Settings,
     memory: Memory = Memory(),  # noqa: B008
-    world: World = ALONE,
+    processes: ProcessGroup = ALONE,
 ) -> Iterator["Policy"]:
     """`model` as a policy. Dropout would part it from the reference. Only its weights change."""
     with frozen(model) as inner, trainable.choose(inner, settings) as chosen:
         if memory.copies(settings):
             weights: Weights = CopiedWeights(
-                inner, chosen, world, DTYPES[settings.precision], memory.fsdp
+                inner, chosen, processes, DTYPES[settings.precision], memory.fsdp
             )
         else:
-            weights = Weights(inner, chosen, world)
+            weights = Weights(inner, chosen, processes)
         try:
             yield Policy(weights, tokenizer, settings, memory)
         finally:
@@ -59,7 +59,7 @@ class Policy(LanguageModel):
         super().__init__(
             model, tokenizer, settings.temperature, shared, memory.gradient_checkpointing
         )
-        self.weights, self.world, self.memory = weights, weights.world, memory
+        self.weights, self.processes, self.memory = weights, weights.processes, memory
         self._settings = settings
         for block in self._lower_blocks[-1:]:
             self._decoder.keep(block)
@@ -111,7 +111,7 @@ class Policy(LanguageModel):
                 stop=self._stop,
                 temperature=self._settings.temperature,
                 vocab=self._vocab,
-                anyone=self.world.any if self.memory.fsdp else bool,
+                anyone=self.processes.any if self.memory.fsdp else bool,
             )
         rows = [i for i in range(len(prompts)) for _ in range(seeds.shape[1])]
         starts, size = [len(encoded[i]) for i in rows], self.memory.micro_batch_size or len(rows)

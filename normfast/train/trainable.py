@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from normfast.models import adapters
+from normfast.models import structure as anatomy
+from normfast.models.one_head import head_masks
 from normfast.settings import Settings, top_blocks
-from normfast.train import anatomy
-from normfast.train.one_head import head_masks
 
 
 @dataclass(frozen=True)

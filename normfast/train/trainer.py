@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from normfast.decoding import seeds as randomness
+from normfast.evaluation import guards
 from normfast.metrics.classification import THRESHOLD
 from normfast.rewards.function import Rewards
 from normfast.settings import Settings
-from normfast.train import guards, randomness
 from normfast.train.interrupts import uninterrupted
 from normfast.train.objectives import OBJECTIVES
 from normfast.train.policy import Policy
@@ -41,7 +42,7 @@ class Trainer:
         self, policy: Policy, rewards: Rewards, prompts: Sequence[str], settings: Settings
     ) -> None:
         self.policy, self.rewards, self.prompts, self.settings = policy, rewards, prompts, settings
-        self.weights, self.world = policy.weights, policy.world
+        self.weights, self.processes = policy.weights, policy.processes
         masters, betas = self.weights.masters.values(), (_MOMENTUM[settings.objective], 0.999)
         # Fused, or a tensor at a time: `foreach` would need a spare copy of a moment.
         fused = all(master.is_cpu and master.is_contiguous() for master in masters)
@@ -55,26 +56,28 @@ class Trainer:
     def tell_rewards(self) -> None:
         """Bring the `trainer_state` that reward functions see up to the steps made."""
         state, step = self.rewards.trainer_state, len(self.history)
-        state.global_step, state.is_world_process_zero = step, self.world.is_main
+        state.global_step, state.is_world_process_zero = step, self.processes.is_main
         state.epoch = step * self.settings.prompts_per_step / len(self.prompts)
 
     def step(self) -> dict[str, float]:
         settings, step, start = self.settings, len(self.history), time.perf_counter()
-        seed, count, world = settings.seed, settings.prompts_per_step, self.world
+        seed, count, processes = settings.seed, settings.prompts_per_step, self.processes
         place = 0 if settings.fixed_prompts else step
         chosen = randomness.prompt_indices(seed, place, count, len(self.prompts))
         seeds = randomness.rollout_seeds(seed, step, count, settings.samples_per_prompt)
-        share = world.share(count)
+        share = processes.share(count)
 
         own = self.policy.roll_out([self.prompts[chosen[i]] for i in share], seeds[share])
         self.tell_rewards()
         shared = replace(own, replays=[]), own.score(self.rewards), self.rewards.context.metrics
-        parts, scored, logged = zip(*world.gather(shared), strict=True)
+        parts, scored, logged = zip(*processes.gather(shared), strict=True)
         rollouts = Rollouts.join(parts, seeds.numel())
         scores = torch.cat(scored)[: len(rollouts.sentence_tokens)]
         rewards = rollouts.fill_unscored(self.rewards.total(scores), settings.samples_per_prompt)
         weights = OBJECTIVES[settings.objective](rollouts, rewards, self.history, settings)
-        norm = self._differentiate(own, weights, sum(len(x.logprobs) for x in parts[: world.rank]))
+        norm = self._differentiate(
+            own, weights, sum(len(x.logprobs) for x in parts[: processes.rank])
+        )
 
         record = {"step": step + 1, **self._measure(rollouts, scores), "gradient_norm": norm}
         if settings.samples_per_prompt > 1:

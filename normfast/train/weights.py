@@ -13,9 +13,9 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
 
 from normfast.devices import choose_device
-from normfast.train import anatomy
+from normfast.distributed import ProcessGroup
+from normfast.models import structure as anatomy
 from normfast.train.trainable import Trainable
-from normfast.train.world import World
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -27,8 +27,8 @@ def _local(tensor: Tensor) -> Tensor:
 class Weights:
     """Trains the `source` model in place. Its parameters are the masters, which Adam updates."""
 
-    def __init__(self, source: Any, trainable: Trainable, world: World) -> None:
-        self.source, self.trainable, self.world = source, trainable, world
+    def __init__(self, source: Any, trainable: Trainable, processes: ProcessGroup) -> None:
+        self.source, self.trainable, self.processes = source, trainable, processes
         self.sharded: set[str] = set()
         self.model = self._place()
         self.parameters = {name: self.model.get_parameter(name) for name in trainable.names}
@@ -48,8 +48,8 @@ class Weights:
 
     def own(self, name: str, whole: Tensor) -> Tensor:
         """This process's part of a tensor that has the parameter's shape."""
-        each = -(-len(whole) // self.world.size) if name in self.sharded else None
-        return whole if each is None else whole[self.world.rank * each :][:each]
+        each = -(-len(whole) // self.processes.size) if name in self.sharded else None
+        return whole if each is None else whole[self.processes.rank * each :][:each]
 
     def whole(self, name: str, own: Tensor) -> Tensor:
         """The inverse of `own`, which every process must call."""
@@ -61,7 +61,7 @@ class Weights:
 
     def is_reference(self) -> bool:
         same = (torch.equal(_local(p), self.reference[name]) for name, p in self.parameters.items())
-        return not self.world.any(not all(same))
+        return not self.processes.any(not all(same))
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
@@ -97,17 +97,17 @@ class Weights:
         grads = {}
         for name, master in self.masters.items():
             grad = torch.zeros_like(master) if master.grad is None else master.grad
-            if (factor := (self.world.size if name in self.sharded else 1) / scale) != 1:
+            if (factor := (self.processes.size if name in self.sharded else 1) / scale) != 1:
                 grad.mul_(factor)  # FSDP has taken a mean
             if name in self._masks:  # Adam leaves a weight alone whose gradient is always 0
                 grad.mul_(self._masks[name])
             grads[name] = master.grad = grad
         replicated = [grad for name, grad in grads.items() if name not in self.sharded]
-        self.world.sum(replicated)
+        self.processes.sum(replicated)
         norm = get_total_norm(replicated)
         if self.sharded:
             squares = get_total_norm([grads[n] for n in grads if n in self.sharded]) ** 2
-            self.world.sum([squares])
+            self.processes.sum([squares])
             norm = (norm**2 + squares).sqrt()
         return norm
 
@@ -119,11 +119,18 @@ class CopiedWeights(Weights):
     """
 
     def __init__(
-        self, source: Any, trainable: Trainable, world: World, dtype: torch.dtype, shard: bool
+        self,
+        source: Any,
+        trainable: Trainable,
+        processes: ProcessGroup,
+        dtype: torch.dtype,
+        shard: bool,
     ) -> None:
-        self._device = source.device if world.device is None else choose_device(world.device)
+        self._device = (
+            source.device if processes.device is None else choose_device(processes.device)
+        )
         self._dtype, self._shard = dtype, shard
-        super().__init__(source, trainable, world)
+        super().__init__(source, trainable, processes)
 
     def _place(self) -> Any:
         source, trained = self.source, set(self.trainable.names)
@@ -137,7 +144,7 @@ class CopiedWeights(Weights):
             self.sharded |= {name} if p in later and name in trained else set()
         model = copy.deepcopy(source, copies)
         if self._shard:  # this moves a block at a time, so the device never holds them all
-            mesh = init_device_mesh(self._device.type, (self.world.size,))
+            mesh = init_device_mesh(self._device.type, (self.processes.size,))
             for block in anatomy.find_blocks(model):
                 fully_shard(block, mesh=mesh, reshard_after_forward=True)
         return model.to(self._device)

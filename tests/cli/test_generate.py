@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from normfast.hf.text import _Streamer
+from normfast.generation.text import _Streamer
 from tests import tiny
 
 

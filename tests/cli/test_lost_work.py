@@ -7,7 +7,7 @@ import sys
 import pytest
 import transformers
 
-from normfast.hf.text import Writer
+from normfast.generation.text import Writer
 from tests import tiny
 
 
@@ -91,7 +91,7 @@ def test_train_names_the_row_of_a_prompt_that_is_too_long(tmp_path):
 CAPPED = """
 import re, resource
 from pathlib import Path
-import normfast.hf.text
+import normfast.generation.text
 from normfast import cli
 size = 1024 * int(re.search(r"VmSize:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 resource.setrlimit(resource.RLIMIT_AS, (size + 2**31, size + 2**31))

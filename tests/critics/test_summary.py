@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import normfast
-from normfast.critics import summary
+from normfast.generation import summary
 from tests import tiny
 
 

@@ -3,9 +3,9 @@ import torch
 from torch.nn import functional
 
 import normfast
-from normfast.critics import ranking
-from normfast.critics.mixture import learn_weights
 from normfast.critics.passages import cut_passages
+from normfast.supervised import ranking
+from normfast.supervised.critic_weights import learn_weights
 from tests import tiny
 
 

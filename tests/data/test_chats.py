@@ -9,7 +9,7 @@ import tokenizers
 from trl.data_utils import apply_chat_template
 
 from normfast.data.prompts import load_prompts
-from normfast.hf import text as writing
+from normfast.generation import text as writing
 from normfast.settings import Settings
 from normfast.train.policy import borrow
 from tests import tiny

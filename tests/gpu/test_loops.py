@@ -15,7 +15,7 @@ from normfast.decoding import cache
 from normfast.devices import choose_device
 from normfast.hf.generate import FallbackWarning
 from normfast.hf.support import ARCHITECTURES
-from normfast.train.classifier import train_classifier
+from normfast.supervised.classifier import train_classifier
 from tests import tiny
 from tests.hf.compare import VOCAB, prompts
 

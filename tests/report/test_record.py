@@ -3,8 +3,8 @@ import re
 
 import pytest
 
+from normfast.evaluation.comparison import Completion, Evaluation
 from normfast.report.record import make_report, write_report
-from normfast.train.evaluation import Completion, Evaluation
 
 HISTORY = [{"step": 1, "reward": 0.5, "kl": 0.0, "length": 3.0, "perplexity": 20.0}]
 RUN = {"model": "<b>m</b>", "reward": "r", "steps": 1, "objective": "rloo", "prompts": 2}

@@ -54,7 +54,7 @@ def test_a_step_that_was_not_yet_judged_is_judged_on_resuming(tmp_path, monkeypa
     assert [x["step"] for x in history if "dev_reward" in x] == [2, 4]
 
 
-@pytest.mark.filterwarnings("ignore::normfast.train.guards.GuardWarning")
+@pytest.mark.filterwarnings("ignore::normfast.evaluation.guards.GuardWarning")
 def test_with_no_good_checkpoint_the_last_is_kept(tmp_path):
     ruinous = KEEP | {"learning_rate": 1.0, "checkpoint_every": 10}
     with pytest.warns(UserWarning, match="no checkpoint held every guard"):

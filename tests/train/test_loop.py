@@ -8,11 +8,11 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import normfast
-from normfast.train.guards import GuardWarning
+from normfast.evaluation.guards import GuardWarning
 from tests import tiny
 
 
-@pytest.mark.filterwarnings("ignore::normfast.train.guards.GuardWarning")
+@pytest.mark.filterwarnings("ignore::normfast.evaluation.guards.GuardWarning")
 def test_a_run_learns_and_leaves_its_files(tmp_path):
     result = tiny.train(tmp_path, steps=40, prompts_per_step=8, kl_weight=0.001, eval_samples=32)
     assert result.report["evaluation"]["reward"]["gain"]["low"] > 0.1

@@ -6,7 +6,7 @@ import torch
 
 import normfast
 from normfast.benchmarks.subject import Subject
-from normfast.quantization import Int8Linear, is_quantized
+from normfast.models.quantization import Int8Linear, is_quantized
 from tests import tiny
 
 WIDE = {

@@ -17,11 +17,11 @@ from normfast.data.labelled import Schema
 from normfast.data.preparation import prepare
 from normfast.data.text import read_text
 from normfast.devices import Device, choose_device
-from normfast.train.classifier import train_classifier
-from normfast.train.comparison import evaluate
-from normfast.train.domain import finetune
+from normfast.distributed import is_launched
+from normfast.evaluation.evaluate import evaluate
+from normfast.supervised.classifier import train_classifier
+from normfast.supervised.finetune import finetune
 from normfast.train.loop import train
-from normfast.train.world import is_launched
 
 FORMAT_VERSION = 1
 

@@ -1,4 +1,4 @@
-from normfast.train.randomness import evaluation_seeds, prompt_indices, rollout_seeds
+from normfast.decoding.seeds import evaluation_seeds, prompt_indices, rollout_seeds
 
 
 def test_every_prompt_comes_once_an_epoch_in_a_new_order():

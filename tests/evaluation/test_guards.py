@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from normfast.train import guards
+from normfast.evaluation import guards
 
 BEFORE = {"length": 20, "empty": 0.02, "perplexity": 40, "distinct_2": 0.8}
 

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from normfast.train.world import World
+from normfast.distributed import ProcessGroup
 from tests import tiny
 
 ROOT = Path(__file__).parents[2]
@@ -155,7 +155,7 @@ def test_the_command_under_each_launcher(tmp_path, launcher):
 
 
 def test_shares_are_equal_and_in_order():
-    assert [World(rank, 4).share(5) for rank in range(4)] == [[0, 1], [2, 3], [4, 4], [4, 4]]
+    assert [ProcessGroup(rank, 4).share(5) for rank in range(4)] == [[0, 1], [2, 3], [4, 4], [4, 4]]
 
 
 def test_fsdp_needs_several_processes(tmp_path):

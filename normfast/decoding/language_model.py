@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from normfast.decoding.decoder import Decoder, in_layout
-from normfast.layers import replaced
 from normfast.models import adapters, tokens
+from normfast.models import structure as anatomy
+from normfast.models.shallow_copy import replaced
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
-from normfast.train import anatomy
 from normfast.train.rollouts import Replay
 
 

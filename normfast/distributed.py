@@ -21,7 +21,7 @@ def is_launched() -> bool:
 
 
 @dataclass(frozen=True)
-class World:
+class ProcessGroup:
     """Every process must make the same calls in the same order."""
 
     rank: int = 0
@@ -74,14 +74,14 @@ class World:
         return result  # type: ignore[no-any-return]
 
 
-ALONE = World()
+ALONE = ProcessGroup()
 
 
 @contextmanager
-def joined(device: Device) -> Iterator[World]:
+def joined(device: Device) -> Iterator[ProcessGroup]:
     """The job that this process was launched in, with a device of that kind for each process."""
     if not is_launched():
-        yield World(device=device)
+        yield ProcessGroup(device=device)
         return
     from accelerate import PartialState
 
@@ -92,7 +92,9 @@ def joined(device: Device) -> Iterator[World]:
     on_cpu = choose_device(device).type == "cpu"
     state = PartialState(cpu=on_cpu)
     try:
-        yield World(state.process_index, state.num_processes, "cpu" if on_cpu else state.device)
+        yield ProcessGroup(
+            state.process_index, state.num_processes, "cpu" if on_cpu else state.device
+        )
     except RuntimeError as error:
         if not isinstance(error, distributed.DistError) and "gloo" not in str(error):
             raise

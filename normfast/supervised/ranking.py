@@ -11,7 +11,7 @@ from torch.nn import functional
 from normfast.critics.critic import padded
 from normfast.critics.learned import Learned
 from normfast.metrics import intervals
-from normfast.train.descent import descend
+from normfast.supervised.descent import descend
 
 PREFIXES = (1, 3, 5, 7, 9, 11, 16, 21, 26)  # tokens; and the whole
 _BATCH, _RATE = 32, 3e-3

@@ -30,7 +30,7 @@ from normfast.rewards.store import (
     read_record,
     save_classifier,
 )
-from normfast.train.descent import descend
+from normfast.supervised.descent import descend
 
 ENCODER, LORA_RANK = "FacebookAI/roberta-base", 8
 _SORTED_POOL = 32  # batches

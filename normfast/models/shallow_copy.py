@@ -51,7 +51,7 @@ _FASTER: dict[type, Callable[..., Tensor]] = {
 }
 
 
-def twin(model: nn.Module, attention: str | None = None) -> Any:
+def shallow_copy(model: nn.Module, attention: str | None = None) -> Any:
     """New modules over `model`'s own tensors, so nothing goes stale or is seen by another thread.
 
     Subclasses of the known layers, and layers whose forward is someone else's, keep their forward.

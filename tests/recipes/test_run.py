@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import normfast
-from normfast.train import recipe
+from normfast.recipes import run as recipe
 from normfast.train.trainer import Trainer
 from tests import tiny
 

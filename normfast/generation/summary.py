@@ -21,8 +21,8 @@ from normfast.data.prompts import Prompts, load_prompts
 from normfast.devices import Device, choose_device
 from normfast.hf import support
 from normfast.hf.generate import generate, generate_seeded
-from normfast.layers import twin
 from normfast.models.load import load_config, load_generator, load_tokenizer, name_of
+from normfast.models.shallow_copy import shallow_copy
 from normfast.models.tokens import eos_ids
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.rewards.classifier import ClassifierReward
@@ -74,7 +74,7 @@ class _Proposer:
         sequences = run(ids, attention_mask=torch.ones_like(ids), **self._settings | settings)
 
         # A search's own scores are after its bans and penalties, and sampling returns none.
-        fast, targets = twin(model), sequences[:, 1:]
+        fast, targets = shallow_copy(model), sequences[:, 1:]
         states = fast.get_encoder()(ids)[0].expand(len(sequences), -1, -1)
         logits = fast(encoder_outputs=(states,), decoder_input_ids=sequences[:, :-1]).logits
         ends = torch.isin(targets, targets.new_tensor(sorted(eos_ids(model, tokenizer))))

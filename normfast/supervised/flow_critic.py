@@ -16,7 +16,7 @@ from normfast.devices import Device
 from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
 from normfast.rewards.classifier import ClassifierReward
-from normfast.train.classifier import train_classifier
+from normfast.supervised.classifier import train_classifier
 
 # It must have learned to read two texts together: a sentence embedder stays at chance.
 ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"

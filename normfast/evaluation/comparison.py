@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from normfast.decoding import seeds as randomness
 from normfast.decoding.stopping import Sentence
+from normfast.evaluation import guards
 from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
 from normfast.metrics.diversity import ngrams
 from normfast.rewards.function import Rewards
-from normfast.train import guards, randomness
 from normfast.train.policy import Policy
 from normfast.train.rollouts import Rollouts
 
@@ -149,13 +150,13 @@ def complete(
     advance: Callable[[float], None] = lambda _: None,
 ) -> Completions:
     """Shared among `policy`'s processes, which all get the whole. `advance` counts prompts."""
-    world, seeds = policy.world, randomness.evaluation_seeds(seed, len(prompts), samples)
-    size = world.size * max(1, (policy.memory.micro_batch_size or _ROWS) // samples)
+    processes, seeds = policy.processes, randomness.evaluation_seeds(seed, len(prompts), samples)
+    size = processes.size * max(1, (policy.memory.micro_batch_size or _ROWS) // samples)
     done: Completions = []
     for start in range(0, len(prompts), size):
         count = min(size, len(prompts) - start)
-        share = [start + i for i in world.share(count)]
-        parts = world.gather(side([prompts[i] for i in share], seeds[share]))
+        share = [start + i for i in processes.share(count)]
+        parts = processes.gather(side([prompts[i] for i in share], seeds[share]))
         done += [x for part in parts for x in part][: count * samples]
         advance(count)
     return done

@@ -15,8 +15,8 @@ from normfast.devices import Device
 from normfast.hf import support
 from normfast.hf.generate import generate, generate_seeded
 from normfast.models.load import load_generator, load_tokenizer
+from normfast.models.quantization import placement, quantize
 from normfast.models.tokens import encode_prompts
-from normfast.quantization import placement, quantize
 
 # What later tokens may change: part of a character, or a space that a tokenizer's clean-up would
 # take from before punctuation, "n't", "'ve" or "'re".

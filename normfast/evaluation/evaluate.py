@@ -11,19 +11,11 @@ from torch import Tensor
 
 from normfast import storage
 from normfast.arguments import require_integer
+from normfast.data.held_out import STARTER_SOURCE, describe
 from normfast.data.prompts import STARTER_HELD_OUT, Prompts, load_prompts, starter_prompts
 from normfast.data.sentiwordnet import read_polarities
 from normfast.devices import Device
-from normfast.metrics import intervals
-from normfast.metrics.classification import THRESHOLD
-from normfast.metrics.sentiment import four_way
-from normfast.models.load import load_causal, name_of
-from normfast.report.record import make_report, write_report
-from normfast.rewards.function import Rewards
-from normfast.rewards.load import RewardLike
-from normfast.settings import EVAL_SAMPLES, Settings
-from normfast.train import progress as bars
-from normfast.train.evaluation import (
+from normfast.evaluation.comparison import (
     Completions,
     Evaluation,
     Side,
@@ -31,7 +23,15 @@ from normfast.train.evaluation import (
     evaluate_with,
     judged,
 )
-from normfast.train.held_out import STARTER_SOURCE, describe
+from normfast.metrics import intervals
+from normfast.metrics.classification import THRESHOLD
+from normfast.metrics.sentiment import four_way
+from normfast.models.load import load_causal, name_of
+from normfast.report import progress as bars
+from normfast.report.record import make_report, write_report
+from normfast.rewards.function import Rewards
+from normfast.rewards.load import RewardLike
+from normfast.settings import EVAL_SAMPLES, Settings
 from normfast.train.policy import Policy, borrow
 from normfast.train.rollouts import Replay, score
 

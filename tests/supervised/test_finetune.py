@@ -7,8 +7,8 @@ from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import normfast
-from normfast.train import domain
-from normfast.train.language_model import LanguageModel
+from normfast.decoding.language_model import LanguageModel
+from normfast.supervised import finetune as domain
 from tests import tiny
 
 CORPUS = pd.DataFrame({"text": tiny.PROMPTS * 8, "label": [0, 1, 1, 1] * 8})

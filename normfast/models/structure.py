@@ -9,7 +9,7 @@ from torch import nn
 
 from normfast.decoding.decoder import Decoder
 from normfast.decoding.sampling import sample_completions
-from normfast.layers import replaced
+from normfast.models.shallow_copy import replaced
 
 
 def _unsupported(model: Any, cause: str) -> ValueError:

@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from normfast.layers import twin
+from normfast.models.shallow_copy import shallow_copy
 
 
 @pytest.mark.parametrize("length", [1, 7, 8, 9, 40])  # distances over 8 share buckets
@@ -23,7 +23,7 @@ def test_debertas_twin_has_its_outputs_and_gradients(length, buckets, shared):
     )
     model, ids = transformers.DebertaV2Model(config).eval(), torch.randint(20, (3, length))
     table, results = model.encoder.rel_embeddings.weight, []
-    for network in (twin(model), model):
+    for network in (shallow_copy(model), model):
         out = network(ids).last_hidden_state
         results.append((out, *torch.autograd.grad(out[..., 0].sum(), table)))
     torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)

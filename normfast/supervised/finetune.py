@@ -15,11 +15,11 @@ from normfast.arguments import require_integer, require_number
 from normfast.data.corpus import read_corpus
 from normfast.data.labelled import Schema
 from normfast.data.tables import Source, as_sources, describe
+from normfast.decoding.language_model import LanguageModel, frozen
 from normfast.devices import Device
 from normfast.models.load import load_causal, name_of
 from normfast.models.save import rehearse_saving, save_model
-from normfast.train.descent import descend
-from normfast.train.language_model import LanguageModel, frozen
+from normfast.supervised.descent import descend
 from normfast.train.rollouts import Replay
 
 FORMAT_VERSION = 1

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from normfast import storage
 from normfast.arguments import require_choice, require_integer
-from normfast.critics import ranking, search
+from normfast.critics import search
 from normfast.critics.committee import Committee
 from normfast.critics.learned import LEARNED, Learned, word_vectors
-from normfast.critics.mixture import learn_weights
 from normfast.critics.passages import cut_passages, split_corpus
 from normfast.critics.readers import NLI_MODEL, Entailment
 from normfast.data.tables import Source
 from normfast.decoding.decoder import Decoder
+from normfast.decoding.language_model import LanguageModel, frozen
 from normfast.decoding.sampling import sample_completions
 from normfast.decoding.stopping import split_sentences
 from normfast.devices import Device
@@ -29,7 +29,8 @@ from normfast.hf.generate import generate
 from normfast.models.load import load_causal, name_of
 from normfast.models.tokens import opening_ids, vocab_size, without_opening
 from normfast.settings import MODEL
-from normfast.train.language_model import LanguageModel, frozen
+from normfast.supervised import ranking
+from normfast.supervised.critic_weights import learn_weights
 from normfast.train.rollouts import Replay
 
 CRITICS = (*LEARNED, "entailment")
@@ -44,7 +45,7 @@ class _Example(NamedTuple):
     text: int  # which one it was cut from
 
 
-class _Workshop:
+class CriticTrainer:
     """The language model's part: its samples as distractors, and its searches."""
 
     def __init__(self, model: Any, tokenizer: Any, rng: random.Random, show: bool) -> None:
@@ -184,47 +185,49 @@ def train_critics(
     storage.require_empty(folder)
     texts, held_texts = split_corpus(corpus, eval_corpus, text_column, 2, rng, encoding)
     model, tokenizer = load_causal(model, tokenizer, device)
-    seated: dict[str, Any] = dict.fromkeys(names)
+    critics_by_name: dict[str, Any] = dict.fromkeys(names)
     if "entailment" in names:
-        seated["entailment"] = Entailment(tokenizer, nli_model, model.device)
+        critics_by_name["entailment"] = Entailment(tokenizer, nli_model, model.device)
     storage.claim_empty(folder)
 
     with frozen(model) as inner, torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
-        workshop = _Workshop(inner, tokenizer, rng, progress)
+        trainer = CriticTrainer(inner, tokenizer, rng, progress)
         aside = min(updates, len(texts) // 5)
-        taught, tuning, held = (
-            workshop.examples(part, *sizes.values())
+        train_split, tuning, held = (
+            trainer.examples(part, *sizes.values())
             for part in (texts[aside:], texts[:aside] or texts, held_texts)
         )
         measured = rng.sample(held, min(len(held), _HELD_OUT))
         vectors = word_vectors(inner.get_input_embeddings().weight)
         sampled = [
-            workshop.against_samples(x) if {"repetition", "style"} & {*names} else []
-            for x in (taught, measured)
+            trainer.against_samples(x) if {"repetition", "style"} & {*names} else []
+            for x in (train_split, measured)
         ]
         accuracies = {}
         for name in filter(LEARNED.__contains__, names):
             critic: Learned = LEARNED[name](vectors).to(model.device)
             by_others = name == "relevance"
             pairs = (
-                partial(workshop.against_others, taught, taught) if by_others else sampled[0].copy
+                partial(trainer.against_others, train_split, train_split)
+                if by_others
+                else sampled[0].copy
             )
             ranking.teach(critic, pairs, epochs, rng, progress)
-            test = workshop.against_others(measured, held) if by_others else sampled[1]
-            seated[name], accuracies[name] = critic, ranking.accuracy(critic, test)
+            test = trainer.against_others(measured, held) if by_others else sampled[1]
+            critics_by_name[name], accuracies[name] = critic, ranking.accuracy(critic, test)
 
-        committee = Committee(seated, tokenizer)
+        committee = Committee(critics_by_name, tokenizer)
         rng.shuffle(tuning)
-        steps = workshop.track(range(updates), "Learning the weights")
-        gaps = (partial(workshop.gap, committee, options, tuning[i % len(tuning)]) for i in steps)
+        steps = trainer.track(range(updates), "Learning the weights")
+        gaps = (partial(trainer.gap, committee, options, tuning[i % len(tuning)]) for i in steps)
         weights = learn_weights(gaps, len(names))
     committee.weights = dict(zip(names, weights.tolist(), strict=True))
     committee.record = {
         "model": name_of(model),
         **settings,
         "seed": seed,
-        "passages": len(taught),
+        "passages": len(train_split),
         "held_out_pairs": len(measured),
         "accuracy": accuracies,
     }

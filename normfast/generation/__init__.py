@@ -1,0 +1,1 @@
+"""The public `generate`, `patch` and `explain`, and generating from text and chats."""

@@ -1,0 +1,1 @@
+"""Pipelines of several stages, described in TOML."""

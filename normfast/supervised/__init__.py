@@ -1,0 +1,1 @@
+"""Supervised training of language models, classifiers and critics."""
