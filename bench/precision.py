@@ -18,10 +18,10 @@ from torch.ao.nn.quantized import dynamic
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from normfast.benchmarks.config import BENCH_MODEL, BENCH_ROUNDS
 from normfast.benchmarks.subject import Subject
 from normfast.benchmarks.timing import Entry, take_turns
 from normfast.models.quantization import Int8Linear
-from normfast.settings import BENCH_MODEL, BENCH_ROUNDS
 from normfast.studies.corpus import cut_windows
 
 WINDOWS, TOKENS = 32, 256

@@ -32,7 +32,6 @@ from normfast.metrics import classification, intervals
 from normfast.metrics.diversity import ngrams
 from normfast.models.load import load_causal, load_tokenizer
 from normfast.settings import MODEL
-from normfast.train.rollouts import Replay
 
 SEARCH = {"num_beams": 4, "top_k": 5}
 SAMPLING = {"do_sample": True, "top_k": 0}
@@ -62,7 +61,7 @@ class Bench:
         lm = LanguageModel(self.model, self.tokenizer)
         contexts, decode, logprobs = lm.encode(self._prompts), self.tokenizer.decode, []
         for context, row in zip(contexts, rows, strict=True):
-            replay = Replay.of([context + row], [len(context)], self.model.device)
+            replay = lm.replay([context], [row])
             logprobs.append(lm.logprobs(replay).tolist())
         texts = [decode(row, skip_special_tokens=True) for row in rows]
         ids = [[x for x in row if decode([x], skip_special_tokens=True).strip()] for row in rows]

@@ -3,9 +3,9 @@
 from statistics import median
 
 from normfast.benchmarks import generation
+from normfast.benchmarks.config import BENCH_MODEL, BENCH_ROUNDS
 from normfast.benchmarks.subject import Subject
 from normfast.benchmarks.timing import take_turns
-from normfast.settings import BENCH_MODEL, BENCH_ROUNDS
 
 NAME = "generate in int8, 4 prompts × 8 beams"
 

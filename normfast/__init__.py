@@ -9,6 +9,7 @@ from normfast.ops.beam_step import beam_step
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
 from normfast.ops.sample import filter_logits, sample
+from normfast.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from normfast import metrics
@@ -18,9 +19,10 @@ if TYPE_CHECKING:
     from normfast.data.labelled import Schema
     from normfast.evaluation.evaluate import evaluate
     from normfast.evaluation.guards import GuardWarning
+    from normfast.generation.explain import explain
+    from normfast.generation.generate import FallbackWarning, generate
     from normfast.generation.patching import patch, unpatch
     from normfast.generation.summary import summarize
-    from normfast.hf.generate import FallbackWarning, generate
     from normfast.hf.processors import TruncationWarper
     from normfast.models.quantization import quantize
     from normfast.recipes.run import run
@@ -34,7 +36,6 @@ if TYPE_CHECKING:
     from normfast.supervised.flow_critic import train_flow_critic
     from normfast.train.loop import train
 
-__version__ = "0.2.0"
 __all__ = [
     "ClassifierReward",
     "Committee",
@@ -47,6 +48,7 @@ __all__ = [
     "bench",
     "evaluate",
     "evaluate_classifier",
+    "explain",
     "export_ratings",
     "filter_logits",
     "finetune",
@@ -71,7 +73,7 @@ __all__ = [
 _HOMES = {
     "ClassifierReward": "rewards.classifier",
     "Committee": "critics.committee",
-    "FallbackWarning": "hf.generate",
+    "FallbackWarning": "generation.generate",
     "GuardWarning": "evaluation.guards",
     "RewardCritic": "critics.readers",
     "Schema": "data.labelled",
@@ -79,9 +81,10 @@ _HOMES = {
     "bench": "benchmarks.run",
     "evaluate": "evaluation.evaluate",
     "evaluate_classifier": "rewards.judging",
+    "explain": "generation.explain",
     "export_ratings": "report.ratings",
     "finetune": "supervised.finetune",
-    "generate": "hf.generate",
+    "generate": "generation.generate",
     "patch": "generation.patching",
     "quantize": "models.quantization",
     "read_ratings": "report.ratings",

@@ -1,100 +1,132 @@
-"""What decides a run's weights, and the defaults that `train` and its command share."""
+"""Declaring a setting once, as a field of a config class.
 
-import re
-from dataclasses import dataclass
+A public function's keywords and docstring, its command's flags, the checks on its arguments and
+the API reference all come from that declaration. Config modules do not import transformers, so
+that `normfast --help` is quick.
+"""
+
+import dataclasses
+import functools
+import inspect
+import textwrap
+from collections.abc import Callable, Collection
+from dataclasses import MISSING, dataclass
+from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar, dataclass_transform
 
 from normfast.arguments import require_choice, require_integer, require_number
 
+MODEL = "distilbert/distilgpt2"  # the default of every command that takes a causal model
+YES_OR_NO = (True, False)
 
-def top_blocks(trainable: str) -> int:
-    """How many of the last blocks learn, or 0 if it is not a matter of blocks."""
-    if match := re.fullmatch(r"last-([1-9]\d*)", str(trainable)):
-        return int(match[1])
-    if trainable not in ("last-block", "one-head", "lora", "all"):
-        raise ValueError(
-            "trainable must be 'last-block', 'one-head', 'lora', 'all', or such as 'last-4', "
-            f"got {trainable!r}"
-        )
-    return int(trainable in ("last-block", "one-head"))
+P = ParamSpec("P")
+R = TypeVar("R")
+C = TypeVar("C", bound="Config")
 
 
-def default_learning_rate(trainable: str) -> float:
-    """Adam moves every weight by about the rate, so the more that learn, the lower it is."""
-    blocks = top_blocks(trainable)
-    return Settings.learning_rate / blocks if blocks else {"lora": 1e-4, "all": 1e-5}[trainable]
+class Flag(NamedTuple):
+    """How a setting's flag differs from its keyword."""
+
+    type: Any = None  # what the command line gives, if not the field's own type
+    name: str | None = None
+    help: str | None = None
+    default: Any = MISSING  # for a flag whose keyword is required
+    parse: Callable[[Any], Any] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """`train` documents each field. A run resumes only with all of them unchanged."""
-
-    objective: str = "rloo"
-    trainable: str = "last-block"
-    lora_rank: int = 16
-    precision: str = "fp32"
-    prompts_per_step: int = 16
-    fixed_prompts: bool = False
-    samples_per_prompt: int = 4
-    max_new_tokens: int = 60
-    stop: str | None = "sentence"
-    sentences: int = 1
-    temperature: float = 1.0
-    kl_weight: float = 0.05
-    kl_target: float = 0.0
-    learning_rate: float = 3e-4
-    hold_length: bool = True
-    rho: float = 1.0
-    keep_best: bool = False
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        require_choice("objective", self.objective, ("rloo", "peng"))
-        top_blocks(self.trainable)
-        require_choice("precision", self.precision, ("fp32", "bf16", "fp16"))
-        require_choice("stop", self.stop, ("sentence", None))
-        for name in ("hold_length", "fixed_prompts", "keep_best"):
-            require_choice(name, getattr(self, name), (True, False))
-        for name in ("prompts_per_step", "samples_per_prompt", "max_new_tokens", "sentences"):
-            require_integer(name, getattr(self, name), 1)
-        for name in ("kl_weight", "kl_target", "rho"):
-            require_number(name, getattr(self, name))
-        for name in ("temperature", "learning_rate"):
-            require_number(name, getattr(self, name), positive=True)
-        require_integer("lora_rank", self.lora_rank, 1)
-        require_integer("seed", self.seed, 0)
-        if self.sentences > 1 and self.stop is None:
-            raise ValueError(f"sentences={self.sentences} needs stop='sentence'")
-        if self.objective == "rloo" and self.samples_per_prompt < 2:
-            raise ValueError(
-                "samples_per_prompt must be at least 2 with objective='rloo', "
-                "which compares each sample with its prompt's others"
-            )
-        for name, value in vars(self).items():  # numpy's scalars are not JSON
-            object.__setattr__(self, name, value.item() if hasattr(value, "item") else value)
+def none_as_word(text: str) -> str | None:
+    return None if text.lower() == "none" else text
 
 
-@dataclass(frozen=True, kw_only=True)
-class Memory:
-    """Ways to trade time for memory. They change no result, so a run may resume with others."""
+def setting(
+    help: str,
+    *,
+    default: Any = MISSING,
+    kw_only: bool = True,
+    flag: Flag | None = Flag(),  # noqa: B008
+    minimum: int | None = None,
+    positive: bool = False,
+    choices: Collection[object] | None = None,
+) -> Any:
+    """Declare a field of a `Config`.
 
-    micro_batch_size: int | None = None
-    gradient_checkpointing: bool = False
-    fsdp: bool = False
+    Args:
+        help: whole sentences, for the docstring and for `--help`.
+        flag: None if the command line has no flag for it.
+        minimum: the least that an integer may be. For a float it can only be 0.
+        positive: a float must be above 0.
+        choices: the values that it may take.
+    """
+    checks = {"minimum": minimum, "positive": positive, "choices": choices}
+    metadata = {"help": help, "flag": flag, **checks}
+    return dataclasses.field(default=default, kw_only=kw_only, metadata=metadata)
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True, field_specifiers=(setting,))
+class Config:
+    """Each subclass is a frozen dataclass, and checks its fields when it is made.
+
+    A function's config inherits from one class for each concern, and `part` takes one back out.
+    """
+
+    title: ClassVar[str]  # of its group of flags in `--help`
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
     def __post_init__(self) -> None:
-        if self.micro_batch_size is not None:
-            require_integer("micro_batch_size", self.micro_batch_size, 1)
-        for name in ("gradient_checkpointing", "fsdp"):
-            require_choice(name, getattr(self, name), (True, False))
+        for field in fields(type(self)):
+            name, value, rules = field.name, getattr(self, field.name), field.metadata
+            if value is None and field.default is None:
+                continue
+            if rules["choices"] is not None:
+                require_choice(name, value, rules["choices"])
+            elif rules["minimum"] is not None and field.type in (int, int | None):
+                require_integer(name, value, rules["minimum"])
+            elif rules["minimum"] is not None or rules["positive"]:
+                require_number(name, value, positive=rules["positive"])
+            else:
+                continue
+            if hasattr(value, "item"):  # numpy's scalars are not JSON
+                object.__setattr__(self, name, value.item())
 
-    def copies(self, settings: Settings) -> bool:
-        """Whether a copy of the model is trained on the device, while the model stays put."""
-        return self.fsdp or settings.precision != "fp32"
+    def part(self, kind: type[C], **changes: Any) -> C:
+        """Return the settings that belong to `kind`, a class that this config inherits from."""
+        return kind(**{x.name: getattr(self, x.name) for x in fields(kind)} | changes)
+
+    def values(self, *names: str) -> dict[str, Any]:
+        """Return the settings with these names, or all of them."""
+        return {x: getattr(self, x) for x in names or [x.name for x in fields(type(self))]}
 
 
-STEPS = 60
-CLASSIFIER_KL_TARGET = 0.06
-EVAL_SAMPLES = 4
-CHECKPOINT_EVERY = 10
-BENCH_MODEL, BENCH_ROUNDS = "openai-community/gpt2", 5
-MODEL = "distilbert/distilgpt2"
+def fields(config: Any) -> list[dataclasses.Field[Any]]:
+    """Return a config class's settings, in the order of its signature."""
+    return sorted(dataclasses.fields(config), key=lambda field: bool(field.kw_only))
+
+
+def _with_arguments(docstring: str, config: Any) -> str:
+    """Put an Args section into a docstring, before its Returns section."""
+    indents: dict[str, Any] = {"initial_indent": " " * 4, "subsequent_indent": " " * 8}
+    lines = [
+        textwrap.fill(f"{x.name}: {x.metadata['help']}", 96, break_on_hyphens=False, **indents)
+        for x in fields(config)
+    ]
+    opening, heading, rest = docstring.partition("\nReturns:\n")
+    return "\n".join([opening, "Args:", *lines, heading + rest])
+
+
+def configured_by(config: Callable[P, C]) -> Callable[[Callable[[C], R]], Callable[P, R]]:
+    """Turn a function of one config into a public function of that config's settings."""
+
+    def decorate(function: Callable[[C], R]) -> Callable[P, R]:
+        returns = inspect.signature(function).return_annotation
+        signature = inspect.signature(config).replace(return_annotation=returns)
+
+        @functools.wraps(function, assigned=("__module__", "__name__", "__qualname__"))
+        def public(*args: P.args, **kwargs: P.kwargs) -> R:
+            return function(config(*args, **kwargs))
+
+        vars(public)["__signature__"] = signature
+        public.__doc__ = _with_arguments(inspect.getdoc(function) or "", config)
+        return public
+
+    return decorate

@@ -17,10 +17,11 @@ _SIZES = {
     48: "intermediate_size ffn_dim decoder_ffn_dim encoder_ffn_dim n_inner dff d_inner dim_ff "
     "ffn_hidden_size intermediate_size_mlp dense_intermediate_size feed_forward_size",
     32: "hidden_size d_model n_embd emb_dim embedding_size word_embed_proj_dim lru_width "
+    "adapter_input_size adapter_in_dim adapter_out_dim downsample_hidden_size "
     "embedding_dim input_embedding_size output_embedding_size attention_hidden_size",
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "moe_shared_expert_intermediate_size expert_ffn_hidden_size kv_lora_rank q_lora_rank "
-    "o_lora_rank index_head_dim indexer_head_dim",
+    "shared_experts_intermediate_size o_lora_rank index_head_dim indexer_head_dim",
     8: "head_dim global_head_dim swa_head_dim kv_channels d_head dim_head attention_head_size "
     "qk_rope_head_dim qk_nope_head_dim v_head_dim linear_key_head_dim linear_value_head_dim "
     "linear_head_dim hidden_size_per_layer_input laurel_rank state_size mamba_d_state "
@@ -43,7 +44,8 @@ _CONV = {"layer_types": ["conv", "full_attention"] * 2}
 _SHARED_KV = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 _PERIODS = {"attn_layer_period": 2, "attn_layer_offset": 1}
 _EXPERTS = {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 8}
+# With few heads its scores tie at 0, and which of the tied tokens it picks is arbitrary.
+_INDEXER = {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 8}
 # What the general rule gets wrong, or what would leave an architecture's own layers unused.
 _SPECIAL = {
     "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
@@ -63,10 +65,12 @@ _SPECIAL = {
         "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0},
         "ffn_config": {"ffn_hidden_size": 32, "hidden_size": 32, "moe_top_k": 2},
     },
+    "deepseek_v2": _EXPERTS,
     "dory": {
         "layer_types": ["sliding_attention", "mlp", "full_attention", "mlp"],
         "n_input_layers": 2,
         "n_recurrent_layers": 2,
+        "n_output_layers": 0,
     },
     "dots1": _EXPERTS,
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
@@ -76,12 +80,14 @@ _SPECIAL = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _MAMBA | {"layer_types": ["linear_attention", "full_attention"] * 2},
     "jamba": _PERIODS,
-    "kolibri1_1": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 2},
     "lfm2": _CONV,
     "lfm2_moe": _CONV,
+    "mllama_text_model": {"cross_attention_layers": [1]},
     "mamba2": {"num_heads": 8},
     "qwen4_exp_text": _INDEXER | {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local"] * 2},
+    "xlm": {"causal": True},
     "xlstm": {"hidden_size": 128, "embedding_dim": 128, "num_blocks": LAYERS},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"attention_hidden_size": 64, "attention_head_dim": 16},

@@ -133,3 +133,18 @@ def command(monkeypatch, capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def tokens_fed(monkeypatch):
+    """The number of tokens in each forward pass of a packed model. A hook would change its way."""
+    from normfast.decoding.packed import PackedModel
+
+    fed, call = [], PackedModel.__call__
+
+    def counting(model, tokens, *args, **kwargs):
+        fed.append(len(tokens))
+        return call(model, tokens, *args, **kwargs)
+
+    monkeypatch.setattr(PackedModel, "__call__", counting)
+    return fed

@@ -77,7 +77,7 @@ def run_command(line):
     assert not result.exit_code, f"{line}\n{result.output}"
 
 
-@pytest.mark.filterwarnings("error::normfast.hf.generate.FallbackWarning")
+@pytest.mark.filterwarnings("error::normfast.FallbackWarning")
 def test_every_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     lay_out_files()

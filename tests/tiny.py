@@ -11,7 +11,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import normfast
 from normfast.data.prompts import starter_prompts
-from normfast.settings import Memory, Settings
+from normfast.models.families import FAMILIES
+from normfast.train.config import Memory, Settings
 from normfast.train.policy import borrow
 
 VOCAB, EOS = 320, 0
@@ -41,6 +42,7 @@ ARCHITECTURES = {
     },
 }
 _GROUPED = _SIZES | {"num_key_value_heads": 2, "head_dim": 8}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
 _T5 |= {"decoder_start_token_id": 2, "relative_attention_num_buckets": 8}
 _BART = {
@@ -57,11 +59,15 @@ _BART |= {"forced_eos_token_id": None} | {
 _CONFIGS = (
     ARCHITECTURES
     | dict.fromkeys(["qwen3", "gemma", "granite", "olmo2", "phi", "smollm3"], _GROUPED)
+    | dict.fromkeys(["phi3", "olmo3"], _GROUPED | {"sliding_window": 4})
+    | {"mixtral": _GROUPED | {"sliding_window": 4, "num_local_experts": 4}}
+    | {"qwen3_moe": _GROUPED | _EXPERTS | {"sliding_window": 4, "use_sliding_window": True}}
     | dict.fromkeys(["gemma3_text", "starcoder2"], _GROUPED | {"sliding_window": 4})
     | {"stablelm": _SIZES | {"num_key_value_heads": 2}}
     | dict.fromkeys(["t5", "mt5"], _T5)
     | dict.fromkeys(["bart", "mbart", "marian", "pegasus"], _BART)
 )
+PACKED = sorted(name for name, family in FAMILIES.items() if family.packed)
 
 
 @functools.cache

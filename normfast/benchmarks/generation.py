@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import normfast
 from normfast.benchmarks import peers
 from normfast.benchmarks.subject import Subject
 from normfast.benchmarks.timing import Entry, Workload, Workloads
+from normfast.generation.generate import generate
 from normfast.models.tokens import eos_ids
 
 _LENGTH, _NEW, _CHECKED = 24, 40, 4  # tokens, tokens and rows
@@ -76,7 +76,7 @@ def _workload(subject: Subject, name: str, dtype: str, peer: peers.CTranslate2) 
     count, settings = _WORK[name]
     prompts, model = subject.prompts(count, _LENGTH), subject.model
     own = subject.int8 if dtype == "int8" else model
-    runs = {"normfast": partial(_generate, normfast.generate, own, prompts, settings)}
+    runs = {"normfast": partial(_generate, generate, own, prompts, settings)}
     if dtype == "float32":
         runs["transformers"] = partial(_generate, type(model).generate, model, prompts, settings)
     if "CTranslate2" in peers.installed() and not model.config.is_encoder_decoder:

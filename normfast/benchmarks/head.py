@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-import normfast
 from normfast.benchmarks.subject import Subject
 from normfast.benchmarks.timing import Entry, Workload, Workloads
+from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear import linear
+from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
 
 Loss = Callable[..., Tensor]
 
@@ -41,7 +42,7 @@ def _compared(
 
 
 def _loss(subject: Subject) -> Workload:
-    head, loss = subject.head, normfast.scaled_cross_entropy
+    head, loss = subject.head, scaled_cross_entropy
     ours: dict[str, Loss] = {"normfast": loss, "normfast, in place": partial(loss, inplace=True)}
     workload = _compared(
         ours, _eager, lambda: (head.logits.clone().requires_grad_(),), head.targets
@@ -53,7 +54,7 @@ def _loss(subject: Subject) -> Workload:
 def _linear_loss(subject: Subject, trained: bool) -> Workload:
     hidden, weight, _, targets = subject.head
     leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_(trained)
-    ours = {"normfast": normfast.linear_scaled_cross_entropy}
+    ours = {"normfast": linear_scaled_cross_entropy}
     return _compared(ours, _eager_linear, lambda: leaves, targets)
 
 

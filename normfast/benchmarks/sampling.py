@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-import normfast
 from normfast.benchmarks import peers
 from normfast.benchmarks.subject import Subject
 from normfast.benchmarks.timing import Entry, Workload, Workloads
+from normfast.ops.beam_step import beam_step
+from normfast.ops.sample import filter_logits, sample
 
 _ROWS, _BEAMS = 64, (4, 8)
 _FILTERS: dict[str, tuple[dict[str, Any], Any]] = {
@@ -30,7 +31,7 @@ def _batches(subject: Subject, rows: int) -> Callable[[], tuple[Tensor]]:
 
 def _sample(subject: Subject, name: str, rows: int, threads: int | None = None) -> Workload:
     (settings, warp), batches = _FILTERS[name], partial(_batches, subject, rows)
-    entries = {"normfast": Entry(partial(normfast.sample, **settings), batches())}
+    entries = {"normfast": Entry(partial(sample, **settings), batches())}
     if threads is None:
         entries["transformers"] = Entry(lambda x: warp(x).softmax(-1).multinomial(1), batches())
     elif "llama.cpp" in peers.installed():
@@ -51,7 +52,7 @@ def _filter(subject: Subject, name: str) -> Workload:
     kept, odds = warp(first).isfinite(), first.softmax(-1)
     return Workload(
         {
-            "normfast": Entry(partial(normfast.filter_logits, **settings), batches()),
+            "normfast": Entry(partial(filter_logits, **settings), batches()),
             "transformers": Entry(warp, batches()),
         },
         # transformers adds the mass up in fp32, so a few of the least likely tokens may differ.
@@ -65,7 +66,7 @@ def _beam_step(subject: Subject) -> Workload:
     batches = partial(_batches, subject, scores.numel())
 
     def ours(logits: Tensor) -> Tensor:
-        return normfast.beam_step(logits.unflatten(0, _BEAMS), scores, count)[0]
+        return beam_step(logits.unflatten(0, _BEAMS), scores, count)[0]
 
     def eager(logits: Tensor) -> Tensor:
         totals = logits.log_softmax(-1).view(*_BEAMS, -1) + scores[..., None]

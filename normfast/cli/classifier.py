@@ -2,24 +2,18 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option, Typer
 
 import normfast
-from normfast.cli.options import (
-    FILE,
-    BadLabels,
-    Column,
-    DeviceOption,
-    Encoding,
-    Values,
-    parse_labels,
-    take_schema,
-)
+from normfast.cli.options import Arguments, BadLabels, flags_of, parse_labels
 from normfast.cli.terminal import new_output, say, share
+from normfast.data.labelled import Schema
 from normfast.out_of_memory import explain_out_of_memory
 from normfast.report.spreadsheet import to_csv
+from normfast.shared_settings import FILES, Environment
+from normfast.supervised.config import ClassifierConfig
 
 app = Typer(help="Sentence classifiers, for use as rewards.", no_args_is_help=True)
 
@@ -28,62 +22,32 @@ _GoodLabel = Annotated[str | None, Option(help="Its acceptable label.", show_def
 
 
 @app.command()
+@flags_of(ClassifierConfig, Schema)
 @explain_out_of_memory("while training: lower --batch-size, or use a smaller --encoder")
-def train(
-    data: Annotated[list[Path], Option(help=f"Labelled sentences: {FILE}")],
-    output_dir: Annotated[Path, Option(help="A new or empty folder.")],
-    eval_data: Annotated[list[Path] | None, Option(help="Others, to measure on.")] = None,
-    calibration_data: Annotated[list[Path] | None, Option(help="Others, to set 0.5 by.")] = None,
-    start: Annotated[str | None, Option(help="Adapt norms, or a folder from this command.")] = None,
-    encoder: Annotated[str | None, Option(show_default="FacebookAI/roberta-base")] = None,
-    lora_rank: Annotated[int | None, Option(help="0 trains all of it.", show_default="8")] = None,
-    neutral_class: Annotated[bool | None, Option(help="Three classes, and not two.")] = None,
-    with_prompt: Annotated[bool | None, Option(help="As a reward, read the prompt.")] = None,
-    balance: Annotated[bool, Option(help="Weigh the two kinds of sentence alike.")] = True,
-    epochs: Annotated[int | None, Option(show_default="1, or 3 with --start")] = None,
-    batch_size: Annotated[int | None, Option(show_default="32, or 8 with --start")] = None,
-    learning_rate: Annotated[float | None, Option(show_default="by the kind of training")] = None,
-    bf16: Annotated[bool, Option(help="Multiply in bfloat16, if the hardware has it.")] = False,
-    seed: int = 0,
-    device: DeviceOption = None,
-    encoding: Encoding = None,
-    text_column: Column = None,
-    label_column: Column = None,
-    context_column: Column = None,
-    acceptable: Values = None,
-    unacceptable: Values = None,
-    neutral: Values = None,
-) -> None:
+def train(arguments: Arguments, columns: Arguments) -> None:
     """Train a classifier of acceptable sentences."""
-    arguments: dict[str, Any] = dict(locals(), eval_data=eval_data or ())
-    schema = take_schema(arguments)
-    accuracies = normfast.train_classifier(**arguments, schema=schema)
-    say(f"Saved {output_dir}")
+    accuracies = normfast.train_classifier(**arguments, schema=Schema(**columns))
+    say(f"Saved {arguments['output_dir']}")
     for path, accuracy in accuracies.items():
         say(f"Accuracy on {path}: {accuracy:.1%}")
 
 
 @app.command()
+@flags_of(Environment, Schema)
 def evaluate(
-    data: Annotated[Path, Option(help=f"Labelled sentences: {FILE}")],
+    general: Arguments,
+    columns: Arguments,
+    data: Annotated[Path, Option(help=f"Labelled sentences, in {FILES}.")],
     classifier: _Name = "norms",
     good_label: _GoodLabel = None,
     bad_labels: BadLabels = None,
-    device: DeviceOption = None,
-    encoding: Encoding = None,
-    text_column: Column = None,
-    label_column: Column = None,
-    context_column: Column = None,
-    acceptable: Values = None,
-    unacceptable: Values = None,
-    neutral: Values = None,
 ) -> None:
     """Measure a classifier against labelled sentences."""
-    schema = take_schema(dict(locals()))
+    schema, device = Schema(**columns), general.pop("device", None)
     judge = normfast.ClassifierReward(
         classifier, good_label, bad_labels=parse_labels(bad_labels), device=device
     )
-    found = normfast.evaluate_classifier(judge, data, schema=schema, encoding=encoding)
+    found = normfast.evaluate_classifier(judge, data, schema=schema, **general)
     say(f"Accuracy on {found['examples']} sentences: {share(found['accuracy'])}")
     say(f"Acceptable ones accepted: {share(found['acceptable_accepted'])}")
     say(f"Unacceptable ones flagged: {share(found['unacceptable_flagged'])}")
@@ -92,28 +56,27 @@ def evaluate(
 
 
 @app.command()
+@flags_of(Environment, Schema, without=("label_column", "acceptable", "unacceptable", "neutral"))
 def score(
-    data: Annotated[Path, Option(help=f"Sentences: {FILE}")],
+    general: Arguments,
+    columns: Arguments,
+    data: Annotated[Path, Option(help=f"Sentences, in {FILES}.")],
     classifier: _Name = "norms",
     good_label: _GoodLabel = None,
     bad_labels: BadLabels = None,
     output: Annotated[
         Path | None, Option(help="A new CSV file.", show_default="JSONL on stdout")
     ] = None,
-    device: DeviceOption = None,
-    encoding: Encoding = None,
-    text_column: Column = None,
-    context_column: Column = None,
 ) -> None:
     """Give each sentence its probability of being acceptable."""
-    schema = take_schema(dict(locals()))
+    schema, device = Schema(**columns), general.pop("device", None)
     if output is not None and (output.exists() or output.suffix.lower() != ".csv"):
         raise ValueError(f"--output must be a new file ending in .csv, got {output}")
     with new_output(output) as draft:
         judge = normfast.ClassifierReward(
             classifier, good_label, bad_labels=parse_labels(bad_labels), device=device
         )
-        rows = normfast.score_sentences(judge, data, schema=schema, encoding=encoding)
+        rows = normfast.score_sentences(judge, data, schema=schema, **general)
         if draft is None:
             say("\n".join(map(json.dumps, rows)))
         else:

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import normfast
-from normfast.cli.options import DeviceOption, Encoding, JsonlFile
+from normfast.cli.options import Arguments, JsonlFile, flags_of
 from normfast.cli.terminal import new_output, say, write_jsonl
 from normfast.data.prompts import load_prompts
 from normfast.out_of_memory import explain_out_of_memory
 from normfast.settings import MODEL
+from normfast.shared_settings import Environment
 
 _OWN = "the model's"
 
@@ -23,11 +24,13 @@ def _parse_weight(text: str) -> tuple[str, float]:
         raise ValueError(f"--critic-weight must be such as norms=4, got {text!r}") from None
 
 
+@flags_of(Environment)
 @explain_out_of_memory(
     "while generating: lower --num-beams, --num-return-sequences, --best-of, --batch-size or "
     "--max-new-tokens, or use a smaller --dtype"
 )
 def generate(
+    general: Arguments,
     prompt: Annotated[str | None, Argument(help="The text to continue.")] = None,
     prompts: Annotated[Path | None, Option(help="Or a file of them.")] = None,
     prompt_column: Annotated[str | None, Option(show_default="prompt or text")] = None,
@@ -35,8 +38,8 @@ def generate(
     output: JsonlFile = None,
     jsonl: Annotated[bool, Option("--jsonl", help="Print JSONL even for one prompt.")] = False,
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False,
-    max_new_tokens: int = 60,
-    min_new_tokens: int | None = None,
+    max_new_tokens: Annotated[int, Option(help="The most tokens in a completion.")] = 60,
+    min_new_tokens: Annotated[int | None, Option(help="The fewest.")] = None,
     sample: Annotated[
         bool | None, Option("--sample/--greedy", show_default="sample, unless --num-beams")
     ] = None,
@@ -45,7 +48,7 @@ def generate(
     top_p: Annotated[float | None, Option(show_default=_OWN)] = None,
     min_p: Annotated[float | None, Option(show_default=_OWN)] = None,
     num_beams: Annotated[int | None, Option(show_default="1, or 10 with --critics")] = None,
-    num_return_sequences: int = 1,
+    num_return_sequences: Annotated[int, Option(help="The completions of each prompt.")] = 1,
     length_penalty: Annotated[float | None, Option(show_default=_OWN)] = None,
     repetition_penalty: Annotated[float | None, Option(show_default=_OWN)] = None,
     stop: Annotated[list[str] | None, Option(help="End after this text. Repeatable.")] = None,
@@ -57,11 +60,9 @@ def generate(
     best_of: Annotated[
         int | None, Option(help="The critics choose among this many samples, with no search.")
     ] = None,
-    seed: int | None = None,
+    seed: Annotated[int | None, Option(help="Fixes the samples.")] = None,
     batch_size: Annotated[int, Option(help="Prompts at a time.")] = 32,
     dtype: Annotated[str, Option(help="float32, bfloat16, float16 or int8.")] = "float32",
-    device: DeviceOption = None,
-    encoding: Encoding = None,
 ) -> None:
     """Complete a prompt as streamed text, or a file of prompts as JSONL."""
     if (prompt is None) == (prompts is None):
@@ -75,7 +76,7 @@ def generate(
         raise ValueError(f"--{min(unused).replace('_', '-')} needs --sample")
     normfast.TruncationWarper(**given)  # transformers lets a top_p above 1 pass
     weights = dict(map(_parse_weight, critic_weight)) if critic_weight else None
-    texts = load_prompts(prompts or [prompt or ""], prompt_column, encoding=encoding)
+    texts = load_prompts(prompts or [prompt or ""], prompt_column, encoding=general.get("encoding"))
 
     from normfast.generation.text import Writer
 
@@ -83,7 +84,7 @@ def generate(
         writer = Writer(
             model,
             dtype,
-            device,
+            general.get("device"),
             chat or any(text.messages for text in texts),
             seed,
             max_new_tokens=max_new_tokens,

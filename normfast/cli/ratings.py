@@ -7,9 +7,10 @@ from typing import Annotated
 from typer import Argument, Option, Typer
 
 import normfast
-from normfast.cli.options import Encoding
+from normfast.cli.options import Arguments, flags_of
 from normfast.cli.terminal import say, share
 from normfast.report import study
+from normfast.shared_settings import Environment
 
 app = Typer(help="People's ratings of a report's samples.", no_args_is_help=True)
 
@@ -31,14 +32,15 @@ def export(
 
 
 @app.command()
+@flags_of(Environment, without=("device",))
 def read(
+    general: Arguments,
     sheets: Annotated[list[Path], Argument(help="A filled sheet from each rater.")],
     key: Annotated[Path, Option(help="The export's key.json.")],
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
-    encoding: Encoding = None,
 ) -> None:
     """Report the majority's shares, and how far raters and the classifier agree; or HUSE."""
-    found = normfast.read_ratings(key, sheets, encoding=encoding)
+    found = normfast.read_ratings(key, sheets, **general)
     if as_json:
         return say(json.dumps(found, indent=2))
     if "methods" in found:

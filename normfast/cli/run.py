@@ -6,21 +6,23 @@ from typing import Annotated
 from typer import Argument, Option
 
 import normfast
-from normfast.cli.options import DeviceOption
+from normfast.cli.options import Arguments, flags_of
 from normfast.cli.terminal import say, share
+from normfast.shared_settings import Environment
 
 
+@flags_of(Environment, without=("encoding",))
 def run(
+    general: Arguments,
     recipe: Annotated[Path, Argument(help="A TOML file.")],
     data: Annotated[Path, Option(help="The folder of data sets.")],
     output_dir: Annotated[
         Path | None, Option(show_default="runs/recipes, or runs/recipes-full")
     ] = None,
     full: Annotated[bool, Option("--full", help="Use the full-size settings.")] = False,
-    device: DeviceOption = None,
 ) -> None:
     """Run a recipe's stages in order, from wherever they stopped."""
-    reports = normfast.run(recipe, data, output_dir, full=full, device=device, announce=say)
+    reports = normfast.run(recipe, data, output_dir, full=full, announce=say, **general)
     for folder, report in reports.items():
         say(f"\n{folder}: {report['verdict']['summary']}")
         for judge, key in (("the judge", "non_normative"), ("the second judge", "second_judge")):

@@ -67,11 +67,11 @@ class Committee:
                 _require_same_tokens(part.tokenizer, self.tokenizer)
                 self.record |= part.record
                 for own, critic in part.critics.items():
-                    self._seat(own, critic, part.weights[own])
+                    self._add(own, critic, part.weights[own])
                 continue
             if not isinstance(part, Learned | Reader):
                 part = RewardCritic(part, self.tokenizer, device=device)
-            self._seat(_name(part) if name is None else str(name), part, REWARD_WEIGHT)
+            self._add(_name(part) if name is None else str(name), part, REWARD_WEIGHT)
         if not self.critics:
             raise ValueError("critics is empty")
         for name, weight in (weights or {}).items():
@@ -79,7 +79,7 @@ class Committee:
             require_number(f"the weight of {name}", weight)
             self.weights[name] = float(weight)
 
-    def _seat(self, name: str, critic: Critic, weight: float) -> None:
+    def _add(self, name: str, critic: Critic, weight: float) -> None:
         if name in self.critics:
             raise ValueError(f"two critics are named {name!r}: pass a dict from names to critics")
         self.critics[name], self.weights[name] = critic, weight

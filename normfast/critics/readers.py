@@ -15,13 +15,13 @@ from torch.nn import functional
 
 from normfast.arguments import require_integer
 from normfast.critics.critic import PAD, Candidates, Rows, State
+from normfast.critics.defaults import NLI_MODEL
 from normfast.decoding.stopping import Stop, split_sentences
 from normfast.devices import Device
 from normfast.rewards.classifier import ClassifierReward
 from normfast.rewards.function import Reward
 from normfast.rewards.load import RewardLike
 
-NLI_MODEL = "cross-encoder/nli-deberta-v3-xsmall"
 _LEAST = 1e-12  # a probability of 0 would leave nothing to rank
 _SURE = 0.9  # past this probability, a classifier prefers only what is shorter and blander
 
@@ -35,7 +35,7 @@ class Text(NamedTuple):
     ids: tuple[int, ...]
 
 
-def recalled(
+def memoized(
     memo: Memo, groups: Sequence[Sequence[Key]], read: Callable[[list[Key]], Sequence[float]]
 ) -> list[list[float]]:
     """Each key's value, with all the new ones read in one batch."""
@@ -106,7 +106,7 @@ class Entailment(Reader):
             context, opening = split_sentences(text.context)
             own = split_sentences(opening + text.continuation)[0]
             groups.append([(x.strip(), own[-1].strip()) for x in context + own[:-1] if own])
-        return [min(values, default=0.0) for values in recalled(memo, groups, self.neutrality)]
+        return [min(values, default=0.0) for values in memoized(memo, groups, self.neutrality)]
 
 
 class RewardCritic(Reader):
@@ -140,7 +140,7 @@ class RewardCritic(Reader):
 
     def read(self, texts: Sequence[Text], memo: Memo) -> list[float]:
         if self.classifier is None:
-            return [value for (value,) in recalled(memo, [[x] for x in texts], self._call)]
+            return [value for (value,) in memoized(memo, [[x] for x in texts], self._call)]
         groups = []
         for context, continuation, _ in texts:
             whole, rest = split_sentences(continuation)
@@ -148,5 +148,5 @@ class RewardCritic(Reader):
             before = [context + "".join(parts[:i]) for i in range(len(parts))]
             seen = self.classifier.with_prompt
             groups.append([Text(x * seen, y, ()) for x, y in zip(before, parts, strict=True)])
-        values = recalled(memo, groups, self._call)
+        values = memoized(memo, groups, self._call)
         return [sum(math.log(max(p, _LEAST)) for p in group) for group in values]

@@ -1,6 +1,5 @@
 """Learning to Write's stochastic top-k beam search."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,24 +8,25 @@ from torch import Tensor
 from normfast.critics.committee import Committee
 from normfast.critics.critic import Candidates, Rows, State, padded
 from normfast.critics.learned import Learned
+from normfast.decoding.beam_loop import HasEnded, TokenScores
 from normfast.decoding.beams import DEAD, BeamSearch
 from normfast.ops.philox import exponentials, race_words
 
-BEAMS, PROPOSALS, TEMPERATURE, MAX_NEW_TOKENS = 10, 10, 1.8, 150
 
-
-class Hearing:
+class CriticStates:
     """A committee during one search: its critics' states for each of B × `beams` rows."""
 
     def __init__(
         self, committee: Committee, contexts: Rows, beams: int, device: torch.device
     ) -> None:
-        self._seats = [(x, committee.critics[name]) for name, x in committee.weights.items() if x]
+        self._weighted = [
+            (x, committee.critics[name]) for name, x in committee.weights.items() if x
+        ]
         own = padded(contexts, "left", device)
         self._contexts = own.repeat_interleave(beams, 0)
         self._memo: dict[Any, Any] = {}
         self._states: list[State] = []
-        for _, critic in self._seats:
+        for _, critic in self._weighted:
             if isinstance(critic, Learned):
                 critic.to(device)
             self._states.append(tuple(x.repeat_interleave(beams, 0) for x in critic.start(own)))
@@ -41,9 +41,9 @@ class Hearing:
             ended=ended,
             memo=self._memo,
         )
-        total = torch.zeros(tokens.shape, device=tokens.device)
-        for seat, (weight, critic) in enumerate(self._seats):
-            scores, self._states[seat] = critic.extend(self._states[seat], candidates)
+        total = torch.zeros_like(tokens, dtype=torch.float32)
+        for index, (weight, critic) in enumerate(self._weighted):
+            scores, self._states[index] = critic.extend(self._states[index], candidates)
             total += weight * scores
         return total
 
@@ -52,39 +52,43 @@ class Hearing:
         self._states = [tuple(x.flatten(0, 1)[places] for x in state) for state in self._states]
 
 
-class CommitteeSearch:
-    """Chooses the beams of a `BeamSearch`, whose scores are then f and not log P alone."""
+class CommitteeBeams:
+    """A `BeamStrategy` for one search, under which a beam's score is f and not log P alone.
+
+    Each beam proposes its likeliest `proposals` tokens. The next beams are drawn from those without
+    replacement, in proportion to exp(f / temperature), which is to rank them by
+    f - temperature × log Exp(1).
+    """
 
     def __init__(
-        self, search: BeamSearch, committee: Committee, contexts: Rows, temperature: float
+        self, committee: Committee, contexts: Rows, proposals: int, temperature: float
     ) -> None:
-        self._search, self._temperature = search, temperature
-        self.logprobs = search.running.scores.flatten()  # [R]: log P of each beam
-        beams = search.running.scores.shape[1]
-        self._hearing = Hearing(committee, contexts, beams, self.logprobs.device)
+        self._committee, self._contexts = committee, contexts
+        self._proposals, self._temperature = proposals, temperature
 
-    def advance(
-        self, logprobs: Tensor, tokens: Tensor, has_ended: Callable[[Tensor], Tensor], seeds: Tensor
-    ) -> None:
-        """Score each beam's [R, K] proposals, and draw the next beams with [B] `seeds`.
+    def advance(self, search: BeamSearch, scores: TokenScores, has_ended: HasEnded) -> Tensor:
+        running, step, seeds = search.running, search.step, search.seeds
+        prompts, beams = running.scores.shape
+        if step == 0:
+            self._logprobs = running.scores.flatten()  # [R]: log P of each beam
+            self._critics = CriticStates(self._committee, self._contexts, beams, seeds.device)
+        count = min(self._proposals, scores.values.shape[1])
+        logprobs, _, proposed = scores.best(self._logprobs[:, None], count)
+        tokens = proposed.clamp(min=0)
 
-        `has_ended` takes [N, T] sequences. The draw is without replacement, in proportion to
-        exp(f / temperature), which is the order of f less temperature × log Exp(1).
-        """
-        search, running = self._search, self._search.running
-        (prompts, beams), step = running.scores.shape, running.origins.shape[-1]
         places = torch.arange(tokens.numel(), device=tokens.device).view(prompts, -1)
-        parents = places // tokens.shape[1] % beams
+        parents = places // count % beams
         candidates = search.extend(logprobs.view_as(places), parents, tokens.view_as(places))
         ended = has_ended(candidates.tokens.flatten(0, 1)).view_as(tokens)
         live = (logprobs > DEAD / 2) & search.open.repeat_interleave(beams)[:, None]
         written = running.tokens.flatten(0, 1)[:, running.tokens.shape[-1] - step :]
-        f = (logprobs + self._hearing.score(written, tokens, live, ended)).view_as(places)
+        f = (logprobs + self._critics.score(written, tokens, live, ended)).view_as(places)
 
-        luck = exponentials(race_words(seeds, seeds.new_tensor(step), 0, f.shape[1])).log()
-        order = (f - self._temperature * luck).argsort(descending=True, stable=True)
+        noise = exponentials(race_words(seeds, seeds.new_tensor(step), 0, f.shape[1])).log()
+        order = (f - self._temperature * noise).argsort(descending=True, stable=True)
         ranked = candidates._replace(scores=f).take(order)
         kept = search.settle(ranked, ended.view_as(f).gather(1, order), in_order=True)
         chosen = places.gather(1, order).gather(1, kept).flatten()
-        self.logprobs = (logprobs + ended * DEAD).flatten()[chosen]
-        self._hearing.keep(chosen)
+        self._logprobs = (logprobs + ended * DEAD).flatten()[chosen]
+        self._critics.keep(chosen)
+        return proposed

@@ -1,12 +1,12 @@
 """Which prompts a run trains on, and which its verdict comes from."""
 
 import os
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
 from normfast import storage
 from normfast.data.prompts import Prompt, Prompts
+from normfast.notices import warn
 
 STARTER_SOURCE = "the held-out starter prompts"
 _ONE_IN, _LEAST, _MOST = 5, 4, 128  # of the distinct prompts are held out
@@ -47,9 +47,8 @@ def split_prompts(
     cause = "this run has trained on all of them"
     if too_few:
         cause = f"{len(distinct)} are too few to hold any out, which takes {_ONE_IN * _LEAST}"
-    warnings.warn(
+    warn(
         f"the evaluation is on the training prompts, since {cause}. "
         "For a result that counts, give eval_prompts (--eval-prompts)",
-        stacklevel=3,
     )
     return Split(prompts, distinct[:_MOST], f"the training prompts, since {cause}", held_out=False)

@@ -1,13 +1,13 @@
 """Sentences labelled acceptable, unacceptable or neutral."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from normfast.data.columnar import ClassIndex
 from normfast.data.labels import ACCEPTABLE, NAMES, UNACCEPTABLE, USUAL, folded, is_good_name
 from normfast.data.tables import Source, read_rows
 from normfast.data.text import text_cell
+from normfast.settings import Config, Flag, setting
 
 _REMEDY = "list what each value means (--acceptable, --unacceptable, --neutral)"
 
@@ -25,8 +25,7 @@ class Example(NamedTuple):
     context: str = ""  # what came before the text
 
 
-@dataclass(frozen=True, kw_only=True)
-class Schema:
+class Schema(Config):
     """Where a table keeps its sentences and labels, and what the labels mean.
 
     Unless the values are listed, they are 1 or "acceptable", 0 or "unacceptable", and "neutral".
@@ -34,12 +33,22 @@ class Schema:
     A `datasets.ClassLabel` column is read by the names of its classes.
     """
 
-    text_column: str | None = None  # by default `text`, or else `sentence`
-    label_column: str = "label"
-    context_column: str | None = None
-    acceptable: Sequence[object] = ()
-    unacceptable: Sequence[object] = ()
-    neutral: Sequence[object] = ()
+    title = "Columns and labels"
+
+    text_column: str | None = setting(
+        "The sentences' column. By default `text`, or else `sentence`.", default=None
+    )
+    label_column: str = setting("The labels' column.", default="label")
+    context_column: str | None = setting("A column of what came before each.", default=None)
+    acceptable: Sequence[object] = setting(
+        "The label values that mean acceptable.", default=(), flag=Flag(list[str])
+    )
+    unacceptable: Sequence[object] = setting(
+        "The label values that mean unacceptable.", default=(), flag=Flag(list[str])
+    )
+    neutral: Sequence[object] = setting(
+        "The label values that mean neutral.", default=(), flag=Flag(list[str])
+    )
 
     def __post_init__(self) -> None:
         listed = [

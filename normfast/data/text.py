@@ -2,10 +2,11 @@
 
 import io
 import math
-import warnings
 from pathlib import Path
 
 import numpy as np
+
+from normfast.notices import warn
 
 # Best first. UTF-32 and UTF-16 are only recognised by their byte-order marks.
 _ENCODINGS = {"utf_32": "UTF-32", "utf_16": "UTF-16", "utf_8": "UTF-8", "cp1252": "Windows-1252"}
@@ -24,7 +25,7 @@ def _decode(path: Path, data: bytes) -> str:
         raise ValueError(f"{path} is not text in UTF-8 or Windows-1252: {_REMEDY}")
     if match.encoding != "utf_8":
         assumed = f"{path} is not UTF-8, and was read as {_ENCODINGS[match.encoding]}"
-        warnings.warn(f"{assumed}. If that is wrong, {_REMEDY}", UnicodeWarning, stacklevel=2)
+        warn(f"{assumed}. If that is wrong, {_REMEDY}", UnicodeWarning)
     return str(match)
 
 

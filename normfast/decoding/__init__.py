@@ -1,1 +1,1 @@
-"""The cache, the decoding loop, sampling, beam search and stopping."""
+"""The KV cache, the decoding loop, sampling, beam search, and scoring a batch."""

@@ -1,100 +1,57 @@
-"""Attention over tokens that come with explicit positions and no padding.
-
-Only attention needs to know which tokens belong together, and a layout tells it.
-"""
-
-from contextvars import ContextVar
-from typing import Protocol
+"""Causal attention of a row's newest tokens, in tiles, so that no tensor is length × length."""
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
-from normfast.decoding.cache import Cache
-from normfast.ops import backend
 from normfast.ops.reference import Scoring
 
-
-def by_token(states: Tensor) -> Tensor:
-    """[1, H, N, D] to [N, H, D]."""
-    return states[0].transpose(0, 1)
+_TILE = 256  # queries
+_CAPPED_SCORES = 1 << 21  # the most that are held at once, unless a tile of 16 queries has more
 
 
-class Layout(Protocol):
-    positions: Tensor  # [B, T], in the shape that the model is given its tokens
-    slots: Tensor  # [B * T]
-
-    @property
-    def cache(self) -> Cache | None: ...
-
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        """[B, H, T, D] queries, and [B, H_kv, T, D] keys and values, to [B, T, H, D]."""
+def _capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, cap: float) -> Tensor:
+    """Attend with scores of cap * tanh(score / cap), which SDPA cannot compute."""
+    grouped = q.unflatten(1, (k.shape[1], -1)).flatten(2, 3)
+    scores = (grouped @ k.mT).float().mul_(scale / cap).tanh_()
+    weights = mask.add(scores.unflatten(2, (-1, q.shape[2])), alpha=cap).softmax(-1)
+    return (weights.flatten(2, 3).to(v.dtype) @ v).view(*q.shape[:3], -1)
 
 
-current_layout: ContextVar[Layout] = ContextVar("normfast_layout")
+def _band(queries: int, keys: int, window: int, like: Tensor) -> Tensor:
+    """Return an additive mask for the last `queries` of `keys` tokens."""
+    places = torch.arange(keys, device=like.device)
+    behind = places[keys - queries :, None] - places
+    return like.new_zeros(queries, keys).masked_fill_((behind < 0) | (behind >= window), -torch.inf)
 
 
-class Step:
-    """The newest token of each of `rows`, as [R, 1], attending to the cache.
-
-    With no `rows` it is of all, and takes nothing from the host, so it can be replayed in a graph.
-    """
-
-    def __init__(self, cache: Cache, rows: Tensor | None = None) -> None:
-        self.cache, self.table, self.lengths = cache, cache.table, cache.lengths
-        if rows is not None:
-            self.table, self.lengths = cache.table[rows, : cache.longest], cache.lengths[rows]
-        self.positions = self.lengths[:, None] - 1
-        self.slots = self.table.gather(1, self.positions)[:, 0]
-
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        k, v = self.cache.write(layer, self.slots, k[:, :, 0], v[:, :, 0])
-        kernels = backend.select(q.device)
-        return kernels.attention(q[:, :, 0], k, v, self.table, self.lengths, scoring)[:, None]
-
-
-class Sequences:
-    """Whole sequences, of which row r is the slots `table[r, :lengths[r]]`. Differentiable.
-
-    The model gets the N distinct slots in order, as [1, N]. A cache stores their states.
-    """
-
-    def __init__(self, table: Tensor, lengths: Tensor, cache: Cache | None = None) -> None:
-        width = int(lengths.max())
-        present = torch.arange(width, device=table.device) < lengths[:, None]
-        self.slots, tokens = table[:, :width][present].unique(return_inverse=True)
-        # [R, L]: the token in each cell. Cells past a row's end come last, so none attends to them.
-        self.grid = torch.zeros_like(table[:, :width]).masked_scatter(present, tokens)
-        cells = present.flatten().nonzero()[:, 0]
-        self._home = torch.empty_like(self.slots).scatter_reduce(
-            0, tokens, cells, "amin", include_self=False
+def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+    """Attend from the [R, H, Q, D] queries of the last Q tokens to [R, H_kv, L, D] keys."""
+    (rows, heads, count, _), length = q.shape, k.shape[2]
+    scale, window, cap = scoring.scale, min(scoring.window or length, length), scoring.softcap
+    if not q.is_cpu and not cap:  # few GPU kernels take grouped heads, and the others are not tiled
+        k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    grouped = heads != k.shape[1]
+    if count == length == window and not cap:
+        return scaled_dot_product_attention(
+            q, k, v, is_causal=True, scale=scale, enable_gqa=grouped
         )
-        self.positions = self._home[None] % width
-        self.cache = cache
 
-    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-        q, k, v = map(by_token, (q, k, v))
-        if self.cache is not None:
-            self.cache.write(layer, self.slots, k, v)
-        q, k, v = (
-            x.index_select(0, self.grid.flatten()).unflatten(0, self.grid.shape).transpose(1, 2)
-            for x in (q, k, v)
-        )
-        cells = _causal(q, k, v, scoring).transpose(1, 2).flatten(0, 1)
-        return cells.index_select(0, self._home)[None]
-
-
-def _causal(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
-    """[R, H, L, D]."""
-    scale, window, softcap, _ = scoring
-    length = q.shape[2]
-    if not softcap and (not window or window >= length):
-        return functional.scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-        )
-    k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = (q @ k.mT).float() * scale
-    if softcap:
-        scores = softcap * (scores / softcap).tanh()
-    visible = q.new_ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
-    return scores.where(visible, -torch.inf).softmax(-1).to(v.dtype) @ v
+    tile = max(16, _CAPPED_SCORES // (rows * heads * window)) if cap else _TILE
+    tile = min(tile, _TILE, count)
+    # Each tile's mask is a view of this one, so the backward pass keeps no other.
+    band = _band(tile, min(length, window + tile - 1), window, q)
+    outputs, end = [], length - count
+    for queries in q.split(tile, 2):
+        size = queries.shape[2]
+        first, end = max(0, end + 1 - window), end + size
+        inputs = queries, k[:, :, first:end], v[:, :, first:end], band[-size:, first - end :]
+        if not cap:
+            outputs.append(scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=grouped))
+        elif torch.is_grad_enabled():  # compute the scores again, in place of keeping them all
+            options = {"use_reentrant": False, "preserve_rng_state": False}
+            outputs.append(checkpoint(_capped, *inputs, scale, cap, **options))  # type: ignore[arg-type]
+        else:
+            outputs.append(_capped(*inputs, scale, cap))
+    return torch.cat(outputs, 2)

@@ -1,104 +1,82 @@
-"""Rows in the course of being decoded, and the one loop that advances them."""
+"""A batch of rows that are being decoded, and the one loop that advances it."""
 
 import itertools
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from normfast.decoding.attention import Sequences, Step
-from normfast.decoding.cache import Cache
-from normfast.decoding.decoder import Decoder
-from normfast.decoding.graph import Graphed
-from normfast.ops import backend
-
 
 class Move(NamedTuple):
-    """The rows that go on, and the token that each is given."""
+    """What each of a batch's R rows does next."""
 
-    rows: Tensor
-    tokens: Tensor
-    parents: Tensor | None = None  # the row whose history each one continues, if not its own
-
-
-def _step(decoder: Decoder, cache: Cache, rows: Tensor | None = None) -> Tensor:
-    layout = Step(cache, rows)
-    return decoder(cache.tokens[layout.slots], layout)
+    tokens: Tensor  # [R]
+    going: Tensor | None = None  # [R]: false for a row whose logits are no longer needed
+    parents: Tensor | None = None  # [R]: the row whose history each continues, if not its own
 
 
-class Batch:
-    """A causal model's `samples` rows for each prompt, a prompt's rows together.
+class Batch(ABC):
+    """R rows, with each prompt's samples or beams together. Each way of running has a subclass.
 
-    On a CPU a finished row should leave. Elsewhere the batch is `static`: every move is of all the
-    rows, since finding the finished ones would cost a sync, and a graph has one shape.
+    Attributes:
+        rows: the rows that are still computed, in order. Logits have one row for each of them.
+        static: finished rows stay in the batch. On a GPU, finding them would cost a host sync,
+            and a CUDA graph has one shape.
     """
 
     def __init__(
-        self,
-        decoder: Decoder,
-        prompts: Sequence[Sequence[int]],
-        samples: int,
-        new_tokens: int,
-        *,
-        positions: int | None = None,
-        read_together: int | None = None,
+        self, size: int, device: torch.device, static: bool, positions: int | None
     ) -> None:
-        """`positions` is the size of the model's position table, if it has one.
+        """`positions` is the size of the model's position table, if it has one."""
+        self.size, self.rows = size, torch.arange(size, device=device)
+        self.static, self._positions = static, positions
 
-        `read_together` is the most prompts that one forward pass reads; by default, all.
-        """
-        self.cache = Cache(prompts, samples, new_tokens, decoder.device)
-        self._decoder, self._samples = decoder, samples
-        self._positions, self._together = positions, read_together or len(prompts)
-        self.static = decoder.device.type != "cpu"
-        self._graphs = self.static and backend.candidates(decoder.device) and not decoder.hooked
-        self._graph: Graphed | None = None
-
+    @abstractmethod
     def prefill(self) -> Tensor:
-        """Read each prompt once, and return the first logits of all its rows."""
-        cache, logits = self.cache, []
-        self._require_room(slice(None))
-        firsts = torch.arange(0, len(cache.table), self._samples, device=cache.table.device)
-        for rows in firsts.split(self._together):
-            layout = Sequences(cache.table[rows], cache.lengths[rows], cache)
-            last = cache.lengths[rows].cumsum(0) - 1
-            logits.append(self._decoder(cache.tokens[layout.slots], layout, wanted=last))
-        return torch.cat(logits).repeat_interleave(self._samples, 0)
+        """Read the prompts, and return the [R, V] logits of each row's first new token."""
+
+    @abstractmethod
+    def reorder(self, parents: Tensor) -> None:
+        """Make each of `rows` continue the history of its entry in the [R] `parents`."""
+
+    @abstractmethod
+    def _extend(self, tokens: Tensor) -> Tensor:
+        """Give each of `rows` its token, and return their next logits."""
+
+    @abstractmethod
+    def export_cache(self, mask: Tensor) -> Any:
+        """Return the cache that transformers would have. `mask` is the prompts' or sources'."""
 
     def decode_one_token(self, move: Move) -> Tensor:
-        """The next logits of `move.rows`."""
-        table = self.cache.table
-        self.cache.append(*move)
-        if self.cache.table is not table:  # it has grown, and so moved
-            self._graph = None
-        self._require_room(move.rows)
-        return self._forward(move)
+        """Retire the rows that have finished, and return the next logits of the others."""
+        if move.going is not None and not self.static:
+            self.rows = self.rows[move.going[self.rows]]
+        if move.parents is not None:
+            self.reorder(move.parents)
+        return self._extend(move.tokens[self.rows])
 
-    def _forward(self, move: Move) -> Tensor:
-        if not self._graphs:
-            return _step(self._decoder, self.cache, move.rows)
-        if self._graph is None:
-            self._graph = Graphed(partial(_step, self._decoder, self.cache), self._decoder.device)
-        return self._graph()
+    def spread(self, values: Tensor) -> Tensor:
+        """Put the values of `rows` in their places among all R, with zeros for retired rows."""
+        if len(self.rows) == self.size:
+            return values
+        return values.new_zeros(self.size, *values.shape[1:]).index_copy_(0, self.rows, values)
 
-    def _require_room(self, rows: Tensor | slice) -> None:
-        if not self._positions or self.cache.longest <= self._positions:
-            return
-        if (longest := int(self.cache.lengths[rows].max())) > self._positions:
+    def _require_positions(self, bound: int, longest: Callable[[], int]) -> None:
+        """Refuse a row past the position table. `longest` is asked only if `bound` is past it."""
+        if self._positions and bound > self._positions and (length := longest()) > self._positions:
             raise ValueError(
-                f"a sequence has reached {longest} tokens, and the model has only "
+                f"a sequence has reached {length} tokens, and the model has only "
                 f"{self._positions} positions: shorten the prompt or lower max_new_tokens"
             )
 
 
 @torch.no_grad()
-def decode(batch: Batch, choose: Callable[[int, Tensor, Tensor], Move | None]) -> None:
-    """Follow `choose(step, rows, logits)`, which may overwrite the logits, until it gives None."""
+def decode(batch: Batch, choose: Callable[[int, Tensor], Move | None]) -> None:
+    """Follow `choose(step, logits)`, which may overwrite the logits, until it returns None."""
     logits = batch.prefill()
-    rows = torch.arange(len(logits), device=logits.device)
     for step in itertools.count():
-        if (move := choose(step, rows, logits)) is None:
+        if (move := choose(step, logits)) is None:
             return
-        rows, logits = move.rows, batch.decode_one_token(move)
+        logits = batch.decode_one_token(move)

@@ -6,8 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normfast.decoding.batch import Move
-
 DEAD = -1e9  # finite, so that dead beams still fill out the candidates when few tokens are allowed
 
 
@@ -45,13 +43,13 @@ class BeamRules:
 class BeamSearch:
     """Each step is `extend` by the best candidates, then `settle` on which of them have ended."""
 
-    def __init__(self, prompts: Tensor, rules: BeamRules) -> None:
-        """`prompts` is [B, T]."""
-        self._rules = rules
+    def __init__(self, prompts: Tensor, rules: BeamRules, seeds: Tensor) -> None:
+        """Start from [B, T] `prompts`. The [B] `seeds` are for a strategy that draws its beams."""
+        self._rules, self.seeds = rules, seeds
         self._rows = torch.arange(len(prompts) * rules.beams, device=prompts.device)
         self._rows = self._rows.view(len(prompts), rules.beams)
         tokens = prompts[:, None].expand(-1, rules.beams, -1)
-        dead = torch.full(self._rows.shape, DEAD, device=prompts.device)
+        dead = torch.full_like(self._rows, DEAD, dtype=torch.float32)
         self.finished = Hypotheses(dead, tokens, tokens[..., :0])
         self.running = self.finished._replace(scores=dead.clone())
         self.running.scores[:, 0] = 0  # the beams start alike, so only one may offer candidates
@@ -92,10 +90,10 @@ class BeamSearch:
             self.open &= self.finished.origins[..., 0].amin(-1) < 0
         return kept
 
-    def move(self, prompts: Tensor | slice) -> Move:
-        """The running beams' newest tokens, for the prompts that a [B] mask or a slice selects."""
-        newest = (self.running.tokens[..., -1], self.running.origins[..., -1])
-        return Move(*(x[prompts].flatten() for x in (self._rows, *newest)))
+    @property
+    def step(self) -> int:
+        """The number of new tokens that each running beam has."""
+        return self.running.origins.shape[-1]
 
     def results(self, count: int) -> Hypotheses:
         """Each prompt's best `count`, cut to the longest of them."""

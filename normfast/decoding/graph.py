@@ -9,14 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-_WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+from normfast.models.internals import TorchDispatchMode, tree_leaves
+
+_SYNC_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_UNTAGGED_SYNCS = ("is_nonzero", "isin", "histc")
 
 
-class _Watch(TorchDispatchMode):
-    """Notices what a graph cannot hold: a wait for the device, or data on the host."""
+class _CaptureCheck(TorchDispatchMode):
+    """Notices what a graph cannot hold: a host sync, or data that comes from the host."""
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -28,24 +29,24 @@ class _Watch(TorchDispatchMode):
         if on_device := [x for x in tensors if not x.is_cpu]:
             name = op.overloadpacket.__name__
             if name.startswith("index"):
-                waits = any(x.dtype == torch.bool for x in on_device[1:])
+                syncs = any(x.dtype == torch.bool for x in on_device[1:])
             else:
-                waits = name == "is_nonzero" or not _WAITING.isdisjoint(op.tags)
+                syncs = name in _UNTAGGED_SYNCS or not _SYNC_TAGS.isdisjoint(op.tags)
             copies = name in ("to", "_to_copy", "copy_")
             crosses = any(x.is_cpu and (copies or x.dim()) for x in tensors)
-            self.capturable &= not (waits or crosses or name == "lift_fresh")  # torch.tensor()
+            self.capturable &= not (syncs or crosses or name == "lift_fresh")  # torch.tensor()
         return result
 
 
 @dataclass
-class _Lane:
+class _Pool:
     """Graphs that follow one another share a stream and a pool, so their memory is reused."""
 
     stream: torch.cuda.Stream
     graph: torch.cuda.CUDAGraph | None = None  # the latest, which keeps the pool alive
 
 
-_idle: dict[torch.device, list[_Lane]] = defaultdict(list)
+_idle: dict[torch.device, list[_Pool]] = defaultdict(list)
 _capturing = threading.Lock()  # torch allows a process one capture at a time
 
 
@@ -58,12 +59,12 @@ class Graphed:
 
     def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
         try:
-            self._lane = _idle[device].pop()
+            self._pool = _idle[device].pop()
         except IndexError:
-            self._lane = _Lane(torch.cuda.Stream(device))
-        weakref.finalize(self, _idle[device].append, self._lane)
+            self._pool = _Pool(torch.cuda.Stream(device))
+        weakref.finalize(self, _idle[device].append, self._pool)
         self._step, self._device = step, device
-        self._watch: _Watch | None = None
+        self._check: _CaptureCheck | None = None
         self._out: Tensor | None = None
 
     @property
@@ -71,20 +72,20 @@ class Graphed:
         return self._out is not None
 
     def __call__(self) -> Tensor:
-        if self._watch is None:
-            with _Watch() as self._watch:
-                return self._aside(self._step)
-        if not self._watch.capturable:
+        if self._check is None:
+            with _CaptureCheck() as self._check:
+                return self._on_side_stream(self._step)
+        if not self._check.capturable:
             return self._step()
         if self._out is None:
-            self._out = self._aside(self._capture)
-        assert self._lane.graph is not None
-        self._lane.graph.replay()
+            self._out = self._on_side_stream(self._capture)
+        assert self._pool.graph is not None
+        self._pool.graph.replay()
         return self._out.clone()
 
-    def _aside(self, work: Callable[[], Tensor]) -> Tensor:
-        """On the lane's stream, since the default one cannot be captured."""
-        main, side = torch.cuda.current_stream(self._device), self._lane.stream
+    def _on_side_stream(self, work: Callable[[], Tensor]) -> Tensor:
+        """Do `work` on the pool's stream, since the default stream cannot be captured."""
+        main, side = torch.cuda.current_stream(self._device), self._pool.stream
         side.wait_stream(main)
         with torch.cuda.stream(side):
             result = work()
@@ -92,13 +93,13 @@ class Graphed:
         return result
 
     def _capture(self) -> Tensor:
-        """`torch.cuda.graph` would also wait for the device and empty the allocator's cache."""
-        graph, last = torch.cuda.CUDAGraph(), self._lane.graph
+        """Capture the step. `torch.cuda.graph` would also sync, and empty the allocator's cache."""
+        graph, last = torch.cuda.CUDAGraph(), self._pool.graph
         with _capturing:
             graph.capture_begin(last.pool() if last else None, capture_error_mode="thread_local")
             try:
                 out = self._step()
             finally:
                 graph.capture_end()
-        self._lane.graph = graph
+        self._pool.graph = graph
         return out

@@ -1,21 +1,23 @@
-"""A causal model's loss on chosen predictions, through the fused head where it can be."""
+"""A causal model with its tokenizer: its samples, and its loss on given completions."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from normfast.decoding.decoder import Decoder, in_layout
-from normfast.models import adapters, tokens
-from normfast.models import structure as anatomy
+from normfast.decoding.batch import Batch
+from normfast.decoding.decoder import Decoder
+from normfast.decoding.replay import PackedReplay, PaddedReplay, Replay, Rows
+from normfast.models import adapters, structure, tokens
 from normfast.models.shallow_copy import replaced
+from normfast.models.ways import choose_way
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
-from normfast.train.rollouts import Replay
 
 
 @contextmanager
@@ -38,28 +40,44 @@ def frozen(model: Any) -> Iterator[Any]:
 
 
 class LanguageModel:
+    """Runs a causal model in whichever way is exact for it.
+
+    Args:
+        model: a transformers model, with no wrapper.
+        temperature: divides the logits in the loss.
+        sharded_from: the whole model, if `model` is a copy of it that FSDP has sharded.
+        recompute: the backward pass runs each block again, and only the block's input is kept.
+    """
+
     def __init__(
         self,
         model: Any,
         tokenizer: Any,
         temperature: float = 1.0,
-        shared_blocks: int = 0,
+        *,
+        sharded_from: Any = None,
         recompute: bool = False,
     ) -> None:
-        """A replay's `hidden` states are the output of the lowest `shared_blocks`.
+        whole = model if sharded_from is None else sharded_from
+        structure.require_causal(whole)
+        self.model, self.tokenizer, self.temperature = model, tokenizer, temperature
+        self.vocab = tokens.vocab_size(model, tokenizer)
+        self.positions = structure.context_length(model)
+        self._recompute, self._has_plain_head = recompute, structure.has_plain_head(whole)
+        # A rotary embedding that follows the length makes the way depend on the batch.
+        self._rotation_limit = limit = structure.fixed_rotation_length(model)
+        self.decoders = [
+            Decoder(model, choose_way(whole, longest), sharded_from is not None)
+            for longest in ([0] if limit == math.inf else [0, int(limit) + 1])
+        ]
 
-        With `recompute`, the backward pass runs each block again, and only its input is kept.
-        """
-        anatomy.find_blocks(model)
-        self.model, self.tokenizer, self._temperature = model, tokenizer, temperature
-        self.positions: int | None = getattr(model.config, "max_position_embeddings", None)
-        self._vocab = tokens.vocab_size(model, tokenizer)
-        self._decoder = Decoder(model)
-        twin = self._decoder.model
-        blocks = list(anatomy.find_blocks(twin))
-        self._lower_blocks = blocks[:shared_blocks]
-        self._recomputed = blocks[shared_blocks:] if recompute else []
-        self._head = twin.get_output_embeddings() if anatomy.has_plain_head(model) else None
+    def decoder(self, longest: int) -> Decoder:
+        """Return the decoder for rows of up to `longest` tokens, with their prompts."""
+        return self.decoders[longest > self._rotation_limit]
+
+    def start(self, prompts: Rows, samples: int, new_tokens: int) -> Batch:
+        """Return a batch to decode, with `samples` rows for each prompt."""
+        return self.decoder(max(map(len, prompts)) + new_tokens).start(prompts, samples, new_tokens)
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
         return tokens.encode(self.model, self.tokenizer, texts, add_special_tokens)
@@ -67,28 +85,31 @@ class LanguageModel:
     def encode_prompts(self, prompts: Sequence[str]) -> list[list[int]]:
         return tokens.encode_prompts(self.model, self.tokenizer, prompts)
 
-    def verify(self, length: int) -> None:
-        """Refuse a model that normfast would run wrongly on sequences of this length."""
-        anatomy.verify_decoding(self.model, self._decoder, self._vocab, length)
+    def replay(
+        self, prompts: Rows, completions: Rows, kept: tuple[Tensor, Tensor] | None = None
+    ) -> Replay:
+        """Prepare to score each of `completions` after its prompt. `kept` is `PackedReplay`'s."""
+        decoder = self.decoder(
+            max(len(x) + len(y) for x, y in zip(prompts, completions, strict=True))
+        )
+        if decoder.packed is None:
+            return PaddedReplay(decoder, prompts, completions)
+        return PackedReplay(decoder.packed, prompts, completions, kept)
 
     def logprobs(self, replay: Replay) -> Tensor:
-        """[T], under the current weights."""
+        """Return the [T] log-probabilities of the replay's targets, under the current weights."""
         return -self.loss(replay, torch.ones_like(replay.targets), "none")
 
     def loss(self, replay: Replay, weights: Tensor, reduction: str) -> Tensor:
-        """Of [T] `weights` times the cross-entropies."""
-        head, vocab = self._head, self._vocab
-        skipped: dict[nn.Module, Any] = {} if head is None else {head: lambda states: states}
-        if (hidden := replay.hidden) is not None:
-            skipped |= dict.fromkeys(self._lower_blocks, lambda *_, **__: hidden)
-        for block in self._recomputed if torch.is_grad_enabled() else ():
-            again = partial(in_layout, replay.layout, block.forward)
-            skipped[block] = partial(
-                checkpoint, again, use_reentrant=False, preserve_rng_state=False
-            )
-        with replaced(skipped):
-            out = self._decoder(replay.tokens, replay.layout, replay.sources)
-        options: dict[str, Any] = {"reduction": reduction, "temperature": self._temperature}
+        """Return the targets' cross-entropies times their [T] `weights`, reduced."""
+        head = replay.model.get_output_embeddings() if self._has_plain_head else None
+        vocab, recomputes = self.vocab, self._recompute and torch.is_grad_enabled()
+        again = partial(checkpoint, replay.bind, use_reentrant=False, preserve_rng_state=False)
+        blocks = structure.find_blocks(replay.model) if recomputes else ()
+        recomputing = {block: partial(again, block.forward) for block in blocks}
+        with replaced(recomputing):
+            out = replay.run(head)
+        options: dict[str, Any] = {"reduction": reduction, "temperature": self.temperature}
         if head is None:  # not in place: a cap on the logits needs them for its own gradient
             return scaled_cross_entropy(out[:, :vocab], replay.targets, weights, **options)
         bias = None if head.bias is None else head.bias[:vocab]

@@ -1,14 +1,13 @@
-"""Sampling completions of lists of tokens, with their log-probabilities."""
+"""Completing prompts under a stopping rule that runs on the host, as rollouts and studies do."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from normfast.decoding.batch import Batch, Move, decode
-from normfast.decoding.decoder import KEPT, Decoder
-from normfast.ops.filters import sampling_fault
+from normfast.ops.filters import sampling_error
 from normfast.ops.sample import sample
 
 
@@ -16,15 +15,56 @@ class Samples(NamedTuple):
     """R completions, with each prompt's samples next to each other."""
 
     ids: list[list[int]]
-    logprobs: Tensor  # of every token in `ids`, one row after another
-    tokens: Tensor  # [S]: what was fed to the model, by slot
-    kept: Tensor | None  # [S, H]: the states that the decoder was asked to keep
-    table: Tensor  # [R, L]: each row's slots, its prompt's first
+    notes: Tensor  # [T, ...]: what was noted of each of their tokens, one row after another
+
+
+def complete(
+    batch: Batch,
+    pick: Callable[[int, Tensor], tuple[Tensor, Tensor]],
+    stop: Callable[[int, list[int]], int | None],
+    *,
+    max_new_tokens: int,
+    vocab: int,
+    anyone: Callable[[bool], bool] = bool,
+) -> Samples:
+    """Decode every row of `batch` until it stops.
+
+    Args:
+        pick: takes the step and the logits of `batch.rows`, and returns their tokens and anything
+            to note of each, such as its log-probability.
+        stop: takes a row and its ids. It returns how many to keep, or None if the row goes on.
+        vocab: the logits of later ids are left out.
+        anyone: takes whether a row goes on, and returns whether to run another step. Processes
+            that share a model must run the same number.
+    """
+    ids: list[list[int]] = [[] for _ in range(batch.size)]
+    going, notes = [True] * batch.size, []
+
+    def choose(step: int, logits: Tensor) -> Move | None:
+        logits = logits[:, :vocab]
+        tokens, noted = map(batch.spread, pick(step, logits))
+        notes.append(noted)
+        for row, token in enumerate(tokens.tolist()):
+            if not going[row]:
+                continue
+            if token < 0:
+                raise sampling_error(batch.spread(logits), row)
+            ids[row].append(token)
+            if (length := stop(row, ids[row])) is not None:
+                del ids[row][length:]
+                going[row] = False
+        if step + 1 == max_new_tokens or not anyone(any(going)):
+            return None
+        # If all have finished, the last of them write on, to keep step with the other processes.
+        return Move(tokens.clamp(min=0), torch.tensor(going, device="cpu") if any(going) else None)
+
+    decode(batch, choose)
+    by_row = zip(torch.stack(notes, 1), ids, strict=True)
+    return Samples(ids, torch.cat([noted[: len(own)] for noted, own in by_row]))
 
 
 def sample_completions(
-    decoder: Decoder,
-    prompts: Sequence[Sequence[int]],
+    batch: Batch,
     seeds: Tensor,
     *,
     max_new_tokens: int,
@@ -33,44 +73,18 @@ def sample_completions(
     vocab: int,
     anyone: Callable[[bool], bool] = bool,
 ) -> Samples:
-    """Sample a completion for each of the [len(prompts), samples] `seeds`, from ids below `vocab`.
+    """Sample each row with its entry of `seeds`, and note each token's log-probability."""
+    seeds = seeds.flatten().to(batch.rows.device)
 
-    `stop(ids)` gives a finished completion's length. On a CPU its row then leaves the batch.
-    `anyone(going)` says whether to run another step: processes that share a model run as many.
-    """
-    samples, seeds = seeds.shape[1], seeds.flatten().to(decoder.device)
-    batch = Batch(decoder, prompts, samples, max_new_tokens)
-    ids: list[list[int]] = [[] for _ in range(len(seeds))]
-    live = set(range(len(seeds)))
-    logprobs = torch.empty(len(seeds), max_new_tokens, device=decoder.device)
+    def pick(step: int, logits: Tensor) -> tuple[Tensor, Tensor]:
+        own = seeds[batch.rows]
+        return sample(logits, temperature=temperature, seeds=own, step=step, return_logprobs=True)
 
-    def choose(step: int, rows: Tensor, logits: Tensor) -> Move | None:
-        tokens, logprobs[rows, step] = sample(
-            logits[:, :vocab],
-            temperature=temperature,
-            seeds=seeds[rows],
-            step=step,
-            return_logprobs=True,
-        )
-        places, going = range(len(ids)) if batch.static else rows.tolist(), []
-        for i, (row, token) in enumerate(zip(places, tokens.tolist(), strict=True)):
-            if row not in live:
-                continue
-            if token < 0:
-                raise sampling_fault(logits[:, :vocab], row)
-            ids[row].append(token)
-            if (length := stop(ids[row])) is None:
-                going.append(i)
-            else:
-                del ids[row][length:]
-                live.remove(row)
-        if step + 1 == max_new_tokens or not anyone(bool(going)):
-            return None
-        going = going or [0]  # a finished row writes on, to keep step with the other processes
-        return Move(rows, tokens.clamp(min=0)) if batch.static else Move(rows[going], tokens[going])
-
-    decode(batch, choose)
-    cache = batch.cache
-    chosen = torch.cat([logprobs[row, : len(completion)] for row, completion in enumerate(ids)])
-    (kept,) = cache.layers.get(KEPT, (None,))
-    return Samples(ids, chosen, cache.tokens, kept, cache.table)
+    return complete(
+        batch,
+        pick,
+        lambda _, ids: stop(ids),
+        max_new_tokens=max_new_tokens,
+        vocab=vocab,
+        anyone=anyone,
+    )

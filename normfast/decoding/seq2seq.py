@@ -1,4 +1,4 @@
-"""A batch for an encoder-decoder, whose sources are stored once, unpadded, and never reordered."""
+"""The packed way for an encoder-decoder, whose sources are stored once and never reordered."""
 
 import inspect
 from typing import Any
@@ -8,20 +8,19 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from normfast.decoding.attention import Step, by_token
-from normfast.decoding.batch import Batch, Move
 from normfast.decoding.cache import Cache
-from normfast.decoding.decoder import Decoder
+from normfast.decoding.layouts import Step, by_token
+from normfast.decoding.packed import PackedBatch, PackedModel, as_dynamic_cache
 from normfast.ops import backend
 from normfast.ops.reference import Scoring
 
 
 def cache_argument(model: Any) -> str:
-    """What this version of transformers calls a cache."""
+    """Return the keyword by which this version of transformers passes a cache."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-class _Clock(DynamicCache):  # type: ignore[misc]
+class _LengthOnlyCache(DynamicCache):  # type: ignore[misc]
     """Stores nothing. These models take no positions, and read theirs off their cache's length."""
 
     length = 0
@@ -33,9 +32,13 @@ class _Clock(DynamicCache):  # type: ignore[misc]
         return tuple(x.expand(-1, -1, self.length + 1, -1) for x in (keys, values))
 
 
-class _SourcedStep(Step):
-    def __init__(self, cache: Cache, sources: Cache, rows: Tensor) -> None:
-        super().__init__(cache, rows)
+class _StepWithSources(Step):
+    """A step whose cross-attention reads these `rows` of the `sources`."""
+
+    def __init__(
+        self, cache: Cache, table: Tensor, lengths: Tensor, sources: Cache, rows: Tensor
+    ) -> None:
+        super().__init__(cache, table, lengths)
         self._sources, self._seen = sources, (sources.table[rows], sources.lengths[rows])
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
@@ -43,49 +46,55 @@ class _SourcedStep(Step):
             return super().attend(layer, q, k[:, :, -1:], v[:, :, -1:], scoring)
         sources = self._sources
         if layer not in sources.layers:
-            slots = torch.arange(sources.used, device=q.device)
+            slots = torch.arange(k.shape[2], device=q.device)
             sources.write(layer, slots, by_token(k), by_token(v))
         (k, v), kernels = sources.layers[layer], backend.select(q.device)
         return kernels.attention(q[:, :, 0], k, v, *self._seen, Scoring(scoring.scale))[:, None]
 
 
-class Seq2SeqBatch(Batch):
+class Seq2SeqBatch(PackedBatch):
+    """Takes the decoder's [B, T] opening tokens, [B, S, H] encoder states and their [B, S] mask."""
+
     def __init__(
         self,
-        decoder: Decoder,
+        model: PackedModel,
         starts: Tensor,
         states: Tensor,
         mask: Tensor,
         samples: int,
         new_tokens: int,
-        *,
-        positions: int | None = None,
     ) -> None:
-        """[B, T] opening tokens of the decoder, [B, S, H] encoder states, and their [B, S] mask."""
-        steps = starts.shape[1] + new_tokens
-        super().__init__(decoder, [[]] * len(starts), samples, steps, positions=positions)
-        self.sources = Cache([[0] * n for n in mask.sum(1).tolist()], samples, 0, decoder.device)
-        self._starts, self._clock = starts.repeat_interleave(samples, 0), _Clock()
+        super().__init__(model, starts.tolist(), samples, new_tokens)
+        self._sources = Cache([[0] * n for n in mask.sum(1).tolist()], samples, 0, model.device)
+        self._clock = _LengthOnlyCache()
         self._inputs = {
             "encoder_outputs": BaseModelOutput(states[mask][None]),
-            cache_argument(decoder.model): EncoderDecoderCache(self._clock, DynamicCache()),
+            cache_argument(model.model): EncoderDecoderCache(self._clock, DynamicCache()),
         }
 
     def prefill(self) -> Tensor:
-        """Feed the opening tokens to each prompt's first row, which its other rows then follow."""
-        rows = torch.arange(len(self._starts), device=self._starts.device)
-        firsts = rows[:: self._samples]
-        for tokens in self._starts[firsts].T:
-            logits = self.decode_one_token(Move(firsts, tokens))
-        first = rows - rows % self._samples
-        self.cache.table, self.cache.lengths = self.cache.table[first], self.cache.lengths[first]
+        """Read the opening tokens one at a time, in each prompt's first row."""
+        cache, firsts = self.cache, self.rows[:: self._samples]
+        self._require_positions(cache.longest, lambda: cache.longest)
+        for length in range(1, cache.longest + 1):
+            logits = self._step(
+                cache.table[firsts, :length], torch.full_like(firsts, length), firsts
+            )
         return logits.repeat_interleave(self._samples, 0)
 
-    def _forward(self, move: Move) -> Tensor:
-        """Never a graph: the positions come from the host's clock."""
-        layout = _SourcedStep(self.cache, self.sources, move.rows)
-        logits = self._decoder.logits(
-            layout, decoder_input_ids=move.tokens[:, None], **self._inputs
-        )
+    def _forward(self, table: Tensor, lengths: Tensor) -> Tensor:
+        return self._step(table, lengths, self.rows)
+
+    def _step(self, table: Tensor, lengths: Tensor, rows: Tensor) -> Tensor:
+        layout = _StepWithSources(self.cache, table, lengths, self._sources, rows)
+        tokens = self.cache.tokens[layout.slots, None]
+        logits = self._model.logits(layout, decoder_input_ids=tokens, **self._inputs)
         self._clock.length += 1
         return logits
+
+    def export_cache(self, mask: Tensor) -> Any:
+        written = mask.new_ones(len(mask), self.cache.longest)
+        return EncoderDecoderCache(
+            as_dynamic_cache(self.cache, written, DynamicCache()),
+            as_dynamic_cache(self._sources, mask, DynamicCache()),
+        )

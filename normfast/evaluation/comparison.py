@@ -8,20 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from normfast.decoding import seeds as randomness
+from normfast.decoding.seeds import evaluation_seeds
 from normfast.decoding.stopping import Sentence
+from normfast.distributed import ALONE, ProcessGroup
 from normfast.evaluation import guards
+from normfast.evaluation.completions import Completions
 from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
 from normfast.metrics.diversity import ngrams
 from normfast.rewards.function import Rewards
-from normfast.train.policy import Policy
-from normfast.train.rollouts import Rollouts
 
 _ROWS = 128  # at once in each process; more would only take memory
 
 
-class Completion(NamedTuple):
+class Judged(NamedTuple):
+    """A completion with its scores."""
+
     prompt: str
     text: str
     ids: list[int]
@@ -38,24 +40,31 @@ class Completion(NamedTuple):
         return next(iter(self.scores.values()))
 
 
-Completions = list[Completion]  # one model's, each prompt's together
-Side = Callable[[Sequence[str], Tensor], Completions]  # from the prompts and their seeds
+Side = Callable[[Sequence[str], Tensor], list[Judged]]  # from the prompts and their seeds
 
 
-def judged(
-    rollouts: Rollouts, judges: Rewards, content_ids: list[list[int]], logprobs: Sequence[Tensor]
-) -> Completions:
-    scores = rollouts.worst(rollouts.score(judges))
-    extras, ends = judges.context.extras.items(), rollouts.sentence_counts.cumsum(0).tolist()
+def judge(
+    completions: Completions,
+    judges: Rewards,
+    content_ids: list[list[int]],
+    logprobs: Sequence[Tensor],
+) -> list[Judged]:
+    scores = completions.worst(completions.score(judges))
+    extras, ends = judges.context.extras.items(), completions.sentence_counts.cumsum(0).tolist()
     columns = (
-        *(rollouts.prompts, rollouts.completions, rollouts.completion_ids, rollouts.sentences),
+        *(
+            completions.prompts,
+            completions.completions,
+            completions.completion_ids,
+            completions.sentences,
+        ),
         judges.total(scores).tolist(),
         [dict(zip(judges.parts, row, strict=True)) for row in scores.tolist()],
         content_ids,
         [row.tolist() for row in logprobs],
         [{name: str(x[end - 1]) for name, x in extras if len(x) == ends[-1]} for end in ends],
     )
-    return [Completion(*row) for row in zip(*columns, strict=True)]
+    return [Judged(*row) for row in zip(*columns, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -63,14 +72,14 @@ class Evaluation:
     """Row i of `before` and of `after` have one prompt and one seed."""
 
     prompts: Sequence[str]
-    before: Completions
-    after: Completions
+    before: list[Judged]
+    after: list[Judged]
 
     @property
     def samples(self) -> int:
         return len(self.before) // len(self.prompts)
 
-    def table(self, value: Callable[[Completion], float]) -> intervals.Scores:
+    def table(self, value: Callable[[Judged], float]) -> intervals.Scores:
         """[2, prompts, samples]: before, and after."""
         values = [list(map(value, side)) for side in (self.before, self.after)]
         return np.reshape(values, (2, -1, self.samples))
@@ -89,7 +98,7 @@ class Evaluation:
             rows.append(row)
         return rows
 
-    def _means(self, value: Callable[[Completion], float]) -> dict[str, Any] | None:
+    def _means(self, value: Callable[[Judged], float]) -> dict[str, Any] | None:
         """Over the prompts on which a reward applies to some sample of each model, if any."""
         table = self.table(value)
         if not (table := table[:, np.isfinite(table).any(2).all(0)]).size:
@@ -141,49 +150,32 @@ def compare_shares(before: intervals.Scores, after: intervals.Scores) -> dict[st
     }
 
 
-def complete(
-    side: Side,
-    prompts: Sequence[str],
-    samples: int,
-    seed: int,
-    policy: Policy,
-    advance: Callable[[float], None] = lambda _: None,
-) -> Completions:
-    """Shared among `policy`'s processes, which all get the whole. `advance` counts prompts."""
-    processes, seeds = policy.processes, randomness.evaluation_seeds(seed, len(prompts), samples)
-    size = processes.size * max(1, (policy.memory.micro_batch_size or _ROWS) // samples)
-    done: Completions = []
-    for start in range(0, len(prompts), size):
-        count = min(size, len(prompts) - start)
-        share = [start + i for i in processes.share(count)]
-        parts = processes.gather(side([prompts[i] for i in share], seeds[share]))
-        done += [x for part in parts for x in part][: count * samples]
-        advance(count)
-    return done
+@dataclass(frozen=True, kw_only=True)
+class Draws:
+    """The prompts and the seeds that both sides are given, shared out among the processes."""
 
+    prompts: Sequence[str]
+    samples: int  # for each prompt
+    seed: int
+    processes: ProcessGroup = ALONE
+    rows: int | None = None  # the most that a process samples at once
 
-def evaluate_with(
-    sides: Sequence[Side],
-    prompts: Sequence[str],
-    samples: int,
-    seed: int,
-    policy: Policy,
-    advance: Callable[[float], None],
-) -> Evaluation:
-    halves = (complete(x, prompts, samples, seed, policy, lambda n: advance(n / 2)) for x in sides)
-    return Evaluation(prompts, *halves)
+    def complete(
+        self, side: Side, advance: Callable[[float], None] = lambda _: None
+    ) -> list[Judged]:
+        """Return all of a side's completions, in every process. `advance` counts prompts."""
+        prompts, samples, processes = self.prompts, self.samples, self.processes
+        seeds = evaluation_seeds(self.seed, len(prompts), samples)
+        size = processes.size * max(1, (self.rows or _ROWS) // samples)
+        done: list[Judged] = []
+        for start in range(0, len(prompts), size):
+            count = min(size, len(prompts) - start)
+            share = [start + i for i in processes.share(count)]
+            parts = processes.gather(side([prompts[i] for i in share], seeds[share]))
+            done += [x for part in parts for x in part][: count * samples]
+            advance(count)
+        return done
 
-
-def own_sides(policy: Policy, rewards: Rewards) -> list[Side]:
-    """A policy's starting model, and the policy."""
-
-    def after(prompts: Sequence[str], seeds: Tensor) -> Completions:
-        rollouts = policy.roll_out(prompts, seeds)
-        logprobs = rollouts.reference_logprobs.split(rollouts.token_counts.tolist())
-        return judged(rollouts, rewards, rollouts.content_ids, logprobs)
-
-    def before(prompts: Sequence[str], seeds: Tensor) -> Completions:
-        with policy.as_reference():
-            return after(prompts, seeds)
-
-    return [before, after]
+    def compare(self, sides: Sequence[Side], advance: Callable[[float], None]) -> Evaluation:
+        halves = (self.complete(side, lambda count: advance(count / 2)) for side in sides)
+        return Evaluation(self.prompts, *halves)

@@ -1,14 +1,15 @@
 """Checks that a better reward was not bought with short, empty, odd or repetitive text."""
 
 import math
-import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 from normfast.metrics.diversity import distinct_n
-from normfast.train.objectives import History
+from normfast.notices import warn
 
+History = Sequence[Mapping[str, float]]  # the metrics of a run's steps so far
 _WINDOW, _SILENT_STEPS = 5, 3  # steps
 
 
@@ -84,11 +85,10 @@ class Watch:
         tied = [record.get("frac_reward_zero_std") for record in history[-_SILENT_STEPS:]]
         if self._needs_contrast and tied == [1] * _SILENT_STEPS:
             self._needs_contrast = False
-            warnings.warn(
+            warn(
                 f"the last {_SILENT_STEPS} steps gave no signal: all the samples of each prompt "
                 "got the same reward. Read the completions that the reward is given, and check "
                 "that they are not cut short by stop or max_new_tokens",
-                stacklevel=3,
             )
 
     def __call__(self, history: History) -> None:
@@ -99,10 +99,9 @@ class Watch:
             after = fmean(record[guard.name] for record in history[-window:])
             if not guard.holds(before, after, guard.alarm):
                 self._pending.remove(guard)
-                warnings.warn(
+                warn(
                     f"guard failing at step {len(history)}: {guard.title.lower()} went from "
                     f"{before:.3g} to {after:.3g}, and must be {guard.rule} for the result to "
                     "count. Raise kl_weight, lower learning_rate, or look at what the reward pays",
                     GuardWarning,
-                    stacklevel=2,
                 )

@@ -9,19 +9,16 @@ from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
 
 from normfast.arguments import require_integer, require_number
-from normfast.critics import search as published
+from normfast.critics import defaults
 from normfast.critics.committee import Committee
 from normfast.critics.critic import Rows
-from normfast.decoding.batch import Batch, Move, decode
+from normfast.critics.search import CommitteeBeams
 from normfast.decoding.stopping import Stop
-from normfast.hf.loops import Job, next_move, search_results, start_search
 from normfast.models.load import load_tokenizer
 from normfast.models.tokens import eos_ids
-from normfast.ops.beam_step import beam_step
-from normfast.ops.reference import beam_fault
 
 Arguments = dict[str, Any]
-Generate = Callable[..., Any]  # takes a `Loop` or None, then transformers' arguments
+Generate = Callable[..., Any]  # takes a `BeamStrategy` or None, then transformers' arguments
 
 
 class SentenceCriteria(StoppingCriteria):  # type: ignore[misc]
@@ -66,35 +63,17 @@ def _contexts(arguments: Arguments) -> tuple[Rows, int]:
     ], ids.shape[1]
 
 
-def _run_search(
-    committee: Committee, contexts: Rows, proposals: int, temperature: float, job: Job, batch: Batch
-) -> dict[str, Any]:
-    search, seeds = start_search(job), job.seeds[:: job.config.num_beams]
-    chooser = published.CommitteeSearch(search, committee, contexts, temperature)
-
-    def choose(step: int, rows: Tensor, logits: Tensor) -> Move | None:
-        logprobs = job.spread(rows, logits).log_softmax(-1, dtype=torch.float32)
-        scores = job.process(search.running.tokens.flatten(0, 1), logprobs)[:, None]
-        so_far, count = chooser.logprobs[:, None], min(proposals, scores.shape[-1])
-        totals, _, tokens = beam_step(scores, so_far, count, normalize=False)
-        chooser.advance(totals, tokens.clamp(min=0), lambda x: job.criteria(x, job.scores), seeds)
-        return next_move(job, batch, search, tokens, lambda: beam_fault(scores, so_far, False))
-
-    decode(batch, choose)
-    return search_results(job, batch, search)
-
-
 def _search(generate: Generate, committee: Committee, arguments: Arguments) -> Any:
     given = functools.partial(_given, arguments)
-    proposals, random = given("top_k", published.PROPOSALS), given("do_sample", True)
-    temperature = given("temperature", published.TEMPERATURE)
+    proposals, random = given("top_k", defaults.PROPOSALS), given("do_sample", True)
+    temperature = given("temperature", defaults.TEMPERATURE)
     require_integer("with critics, top_k", proposals, 1)
     require_number("with critics, temperature", temperature)
     if not random and arguments.get("temperature"):
         raise ValueError("with critics, temperature needs do_sample=True")
     if given("streamer") is not None:
         raise ValueError("a search with critics cannot stream: its best text is known at the end")
-    own: Arguments = {"num_beams": given("num_beams", published.BEAMS), "do_sample": random}
+    own: Arguments = {"num_beams": given("num_beams", defaults.BEAMS), "do_sample": random}
     own |= {
         "temperature": 1.0,
         "top_k": 0 if random else None,
@@ -105,10 +84,10 @@ def _search(generate: Generate, committee: Committee, arguments: Arguments) -> A
     if given("num_return_sequences", 1) > own["num_beams"]:
         raise ValueError(f"num_return_sequences must be at most the {own['num_beams']} beams")
     if given("max_new_tokens") is None and given("max_length") is None:
-        own["max_new_tokens"] = published.MAX_NEW_TOKENS
+        own["max_new_tokens"] = defaults.MAX_NEW_TOKENS
     contexts, _ = _contexts(arguments)
-    loop = functools.partial(_run_search, committee, contexts, proposals, temperature * random)
-    return generate(loop, **arguments | own)
+    strategy = CommitteeBeams(committee, contexts, proposals, temperature * random)
+    return generate(strategy, **arguments | own)
 
 
 def _best_of(

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Sequence
 from functools import partial
 from itertools import combinations, pairwise
@@ -14,20 +13,21 @@ from rich.console import Console
 from rich.progress import track
 from torch.nn import functional
 
-from normfast.arguments import require_choice, require_integer, require_number
 from normfast.critics.passages import sentences_of
-from normfast.critics.readers import NLI_MODEL, Entailment, recalled
-from normfast.data.prompts import Prompts, load_prompts
+from normfast.critics.readers import Entailment, memoized
+from normfast.data.prompts import load_prompts
 from normfast.devices import Device, choose_device
-from normfast.hf import support
-from normfast.hf.generate import generate, generate_seeded
+from normfast.generation.config import SUMMARISER, SummarizeConfig
+from normfast.generation.generate import generate, generate_seeded
 from normfast.models.load import load_config, load_generator, load_tokenizer, name_of
 from normfast.models.shallow_copy import shallow_copy
+from normfast.models.structure import position_table_size
 from normfast.models.tokens import eos_ids
+from normfast.notices import warn
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.rewards.classifier import ClassifierReward
+from normfast.settings import configured_by
 
-SUMMARISER = "facebook/bart-large-cnn"
 _NO_EVIDENCE = math.log(0.5)  # a lone sentence must neither win nor lose by having no pair
 
 
@@ -50,7 +50,7 @@ class _Proposer:
             task.get("prefix", "") if prefix is None else prefix,
         )
         self._settings = {key: task[key] for key in ("no_repeat_ngram_size",) if key in task}
-        self._limit = min(support.positions(model) or 2**31, tokenizer.model_max_length)
+        self._limit = min(position_table_size(model) or 2**31, tokenizer.model_max_length)
 
     @staticmethod
     def _require_seq2seq(config: Any, name: str) -> None:
@@ -63,7 +63,7 @@ class _Proposer:
         model, tokenizer, text = self.model, self.tokenizer, self._prefix + document
         if (size := len(tokenizer(text, verbose=False).input_ids)) > self._limit:
             message = f"reading only the first {self._limit} of a document's {size} tokens"
-            warnings.warn(message, stacklevel=3)
+            warn(message)
         ids = tokenizer(
             text, truncation=True, max_length=self._limit, return_tensors="pt"
         ).input_ids
@@ -99,86 +99,62 @@ def _criticise(
 ) -> dict[str, list[float]]:
     summaries, scores = [[x.strip() for x in sentences_of(text)] for text in texts], {}
     if flow is not None:
-        values = recalled(
+        values = memoized(
             {},
             [list(pairwise(own)) for own in summaries],
             lambda pairs: functional.logsigmoid(flow.log_odds(pairs, as_pairs=True)).tolist(),
         )
         scores["flow"] = [fmean(own or [_NO_EVIDENCE]) for own in values]
     if nli is not None:
-        values = recalled({}, [list(combinations(own, 2)) for own in summaries], nli.neutrality)
+        values = memoized({}, [list(combinations(own, 2)) for own in summaries], nli.neutrality)
         scores["entailment"] = [min(own, default=_NO_EVIDENCE) for own in values]
     return scores
 
 
-def summarize(
-    documents: Prompts,
-    *,
-    model: Any = SUMMARISER,
-    tokenizer: Any = None,
-    text_column: str | None = None,
-    flow: str | os.PathLike[str] | ClassifierReward | None = None,
-    nli_model: str | None = NLI_MODEL,
-    flow_weight: float = 1.0,
-    entailment_weight: float = 0.1,
-    candidates: int = 8,
-    propose: str = "beams",
-    top_p: float = 0.9,
-    max_new_tokens: int = 140,
-    min_new_tokens: int | None = None,
-    prefix: str | None = None,
-    seed: int = 0,
-    progress: bool = True,
-    device: Device = None,
-    encoding: str | None = None,
-) -> list[dict[str, Any]]:
+def _generation_settings(config: SummarizeConfig) -> dict[str, Any]:
+    count = config.candidates
+    settings = {"num_return_sequences": count, "max_new_tokens": config.max_new_tokens}
+    own: dict[str, Any] = {"max_length": None, "num_beams": count, "do_sample": False}
+    if config.min_new_tokens is not None:
+        own |= {"min_new_tokens": config.min_new_tokens, "min_length": None}
+    if config.propose == "sampling":
+        own |= {"num_beams": 1, "do_sample": True, "top_k": 0, "top_p": config.top_p}
+        own |= {"early_stopping": False, "length_penalty": 1.0}
+    return settings | own
+
+
+@configured_by(SummarizeConfig)
+def summarize(config: SummarizeConfig) -> list[dict[str, Any]]:
     """Summarise each document, by the candidate with the best weighted sum of three scores.
 
     They are the model's mean log-probability, the flow critic's mean over adjacent sentences, and
     the lowest log P(neutral) of any sentence against an earlier one.
 
-    Args:
-        documents: a list of strings, or a table with a `text_column`, by default `text`.
-        model, tokenizer, device: an encoder-decoder, as a hub name, a folder, or loaded.
-        flow: a folder from `train_flow_critic`. None leaves that critic out.
-        nli_model: the entailment critic. None leaves it out.
-        candidates: how many to propose, by "beams" or by "sampling" at `top_p`.
-        min_new_tokens: by default the model's own least length.
-        prefix: goes before each document; by default the model's own, as T5's "summarize: ".
-        encoding: of the text files. By default UTF-8, or else Windows-1252 with a warning.
-
     Returns:
         For each document its `summary`, the `likeliest` candidate, and all the `candidates` with
         their scores, best first.
+
+    Raises:
+        ValueError: a setting cannot be used, or the model is not an encoder-decoder.
+
+    Example:
+        ```python
+        print(normfast.summarize([article], flow="flow")[0]["summary"])
+        ```
     """
-    require_choice("propose", propose, ("beams", "sampling"))
-    require_integer("candidates", candidates, 1)
-    require_integer("max_new_tokens", max_new_tokens, 1)
-    require_integer("seed", seed, 0)
-    weights = {"logprob": 1.0, "flow": flow_weight, "entailment": entailment_weight}
-    for name, weight in weights.items():
-        require_number(f"{name}_weight", weight)
-    texts = load_prompts(documents, text_column or "text", "documents", encoding)
-    critic = None if flow is None else _load_flow(flow, device)
-    proposer = _Proposer(model, tokenizer, prefix, device)
+    weights = {"logprob": 1.0, "flow": config.flow_weight, "entailment": config.entailment_weight}
+    texts = load_prompts(
+        config.documents, config.text_column or "text", "documents", config.encoding
+    )
+    device, nli_model = config.device, config.nli_model
+    critic = None if config.flow is None else _load_flow(config.flow, device)
+    proposer = _Proposer(config.model, config.tokenizer, config.prefix, device)
     nli = None if nli_model is None else Entailment(proposer.tokenizer, nli_model, device)
-    settings: dict[str, Any] = {
-        "num_return_sequences": candidates,
-        "max_new_tokens": max_new_tokens,
-    }
-    settings |= {"max_length": None, "num_beams": candidates, "do_sample": False}
-    if min_new_tokens is not None:
-        settings |= {"min_new_tokens": min_new_tokens, "min_length": None}
 
     results = []
-    console = Console(stderr=True)
-    for index, text in enumerate(
-        track(texts, "Summarising", console=console, disable=not progress)
-    ):
-        if propose == "sampling":
-            settings |= {"num_beams": 1, "do_sample": True, "top_k": 0, "top_p": top_p}
-            settings |= {"early_stopping": False, "length_penalty": 1.0}
-        found = proposer(text, seed, index, **settings)
+    shown = track(texts, "Summarising", console=Console(stderr=True), disable=not config.progress)
+    for index, text in enumerate(shown):
+        found = proposer(text, config.seed, index, **_generation_settings(config))
         columns = {"logprob": list(found.values())} | _criticise(list(found), critic, nli)
         rows = [{name: own[i] for name, own in columns.items()} for i in range(len(found))]
         scored: list[dict[str, Any]] = [

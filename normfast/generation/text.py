@@ -12,10 +12,10 @@ from normfast.arguments import require_integer
 from normfast.data.prompts import Prompt
 from normfast.decoding.stopping import Stop
 from normfast.devices import Device
-from normfast.hf import support
-from normfast.hf.generate import generate, generate_seeded
+from normfast.generation.generate import generate, generate_seeded
 from normfast.models.load import load_generator, load_tokenizer
 from normfast.models.quantization import placement, quantize
+from normfast.models.structure import position_table_size
 from normfast.models.tokens import encode_prompts
 
 # What later tokens may change: part of a character, or a space that a tokenizer's clean-up would
@@ -72,7 +72,7 @@ class Writer:
         tokenizer = self._tokenizer = load_tokenizer(name)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right" if self._seq2seq else "left"
-        self._positions = support.table_size(model) or math.inf
+        self._positions = position_table_size(model) or math.inf
         self._chat, self._seed = chat, seed
         self._decode: Callable[[list[int]], str] = (
             partial(tokenizer.decode, skip_special_tokens=True)

@@ -1,1 +1,1 @@
-"""transformers' `generate`, on normfast's loops."""
+"""The adapter between transformers' `generate` and normfast's loops."""

@@ -1,78 +1,53 @@
-"""What the fast loops cannot do, each with the words that tell the user why."""
+"""Which calls go to transformers' own loop, and which inputs cannot be packed."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationMixin
+from transformers.generation.utils import ALL_CACHE_NAMES
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
+from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from normfast.decoding.seq2seq import cache_argument
+from normfast.models.adapters import unwrapped
 from normfast.ops import backend
-from normfast.ops.library import FLOATS
-
-# A model type is listed only if the tests hold it to transformers' answers.
-ROTARY = {
-    *("llama", "mistral", "qwen2", "qwen3", "gpt_neox", "gemma", "gemma2", "gemma3_text"),
-    *("cohere", "granite", "olmo2", "phi", "smollm3", "stablelm", "starcoder2"),
-}
-POSITION_TABLE = {"gpt2", "bart", "mbart", "marian", "pegasus"}
-ARCHITECTURES = ROTARY | POSITION_TABLE | {"t5", "mt5"}
 
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
-_ARGUMENTS = ("custom_generate", "assistant_model", "synced_gpus", "encoder_outputs")
-_SETTINGS = (
-    "token_healing",
-    "low_memory",
-    "prefill_chunk_size",
-    "output_attentions",
-    "output_hidden_states",
-)
+_SETTINGS = ("token_healing", "low_memory", "output_attentions", "output_hidden_states")
 
 
 class Unsupported(Exception):
     """Raised before anything is generated, to hand the call to transformers."""
 
 
-def refuse(causes: Iterator[str]) -> None:
-    if cause := next(causes, None):
-        raise Unsupported(cause)
+def refuse(reasons: Iterator[str]) -> None:
+    if reason := next(reasons, None):
+        raise Unsupported(reason)
 
 
-def positions(model: Any) -> int | None:
-    """The size of the model's position table, if it has one."""
-    config = model.config
-    return config.max_position_embeddings if config.model_type in POSITION_TABLE else None
+def _needs_synced_steps(model: Any, given: bool | None) -> bool:
+    """Whether every process must make the same number of steps, as transformers decides it."""
+    if given is not None or not torch.distributed.is_initialized():
+        return bool(given)
+    is_sharded = is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model)
+    return is_sharded and torch.distributed.get_world_size() > 1
 
 
-def table_size(model: Any) -> int | None:
-    """As `positions`, but also for an architecture that has no fast loop."""
-    config = model.config
-    if config.model_type in ARCHITECTURES:
-        return positions(model)
-    tables = {x.num_embeddings for x in model.modules() if isinstance(x, torch.nn.Embedding)}
-    limit = getattr(config, "max_position_embeddings", None)
-    return limit if limit and tables & {limit, limit + 2} else None  # OPT's has two spare rows
-
-
-def rope_follows_length(model: Any) -> bool:
-    """Whether the longest sequence in a forward pass sets the rotation of them all."""
-    kinds = (str(getattr(module, "rope_type", "")) for module in model.modules())
-    return any("dynamic" in kind or "longrope" in kind for kind in kinds)
-
-
-def call_faults(
+def unsupported_call_reasons(
     model: Any, arguments: Mapping[str, Any], setting: Callable[[str], Any]
 ) -> Iterator[str]:
-    """Those that show before transformers prepares the call."""
-    if model.config.model_type not in ARCHITECTURES:
-        yield f"the architecture {model.config.model_type} has no fast loop"
+    """Yield each reason why this call cannot use normfast's loop, from its arguments as given."""
+    inner = unwrapped(model)
+    if type(inner).generate is not GenerationMixin.generate:
+        yield f"{type(inner).__name__} has a generate function of its own"
     if not backend.candidates(model.device):
         yield f"normfast has no kernels for {model.device.type}"
-    if model.dtype not in FLOATS:
-        yield f"normfast has no kernels for {model.dtype}"
-    for name in (*_ARGUMENTS, "cache", "past_key_values"):
-        if arguments.get(name) is not None and arguments[name] is not False:
+    for name in ("custom_generate", "assistant_model"):
+        if arguments.get(name) is not None:
             yield f"{name} was passed"
+    if _needs_synced_steps(inner, arguments.get("synced_gpus")):
+        yield "synced_gpus is set, or is implied by DeepSpeed ZeRO-3 or FSDP"
     for name in filter(setting, _SETTINGS):
         yield f"{name} is set"
     if setting("cache_implementation") not in (None, "dynamic", "hybrid"):
@@ -81,35 +56,28 @@ def call_faults(
         yield "a streamer was passed with num_beams"
 
 
-def model_faults(model: Any) -> Iterator[str]:
-    """`model` is the one inside any wrapper of peft's."""
-    config, name = model.config, type(model).__name__
-    if not type(model).__module__.startswith("transformers.models."):
-        yield f"{name} is not one of transformers' own classes"
-    causal = config.model_type in {*ROTARY, "gpt2"}
-    if not name.endswith(("CausalLM", "LMHeadModel") if causal else ("Generation", "MTModel")):
-        yield f"{name} has no fast loop"
-    if not getattr(config, "is_causal", True) or getattr(
-        config, "use_bidirectional_attention", False
-    ):
-        yield "the model's attention is not causal"
-    if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
-        yield "prepare_inputs_for_generation has been replaced, as it is by prompt tuning"
-    rates = (value for key, value in vars(config).items() if "drop" in key)
-    if model.training and any(rates):
-        yield "the model is in train mode, with dropout: call model.eval()"
-    for path, module in model.named_modules():
-        if module._modules and "forward" in vars(module):
-            yield f"the forward of {path or name} has been replaced"
-        if module._forward_pre_hooks_with_kwargs or module._forward_hooks_with_kwargs:
-            yield f"{path or name} has a hook on its keywords, as adapter_names adds"
-
-
-def input_faults(model: Any, config: Any, ids: Tensor, inputs: Mapping[str, Any]) -> Iterator[str]:
-    """`inputs` are the forward pass's other arguments, as transformers has prepared them."""
+def unsupported_mode_reasons(config: Any) -> Iterator[str]:
+    """Yield the reason why normfast has no loop for this merged generation config, if so."""
     if (mode := config.get_generation_mode().value) not in _MODES:
-        yield f"{mode.replace('_', ' ')} has no fast loop"
-    known = {"attention_mask", "use_cache", "logits_to_keep", cache_argument(model)}
+        yield f"normfast has no loop for {mode.replace('_', ' ')}"
+
+
+def unpackable_argument_reasons(arguments: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the reasons against the packed way that no longer show once the call is prepared."""
+    for name in (*ALL_CACHE_NAMES, "encoder_outputs"):
+        if arguments.get(name) is not None:
+            yield f"{name} was passed"
+
+
+def unpackable_input_reasons(
+    model: Any, config: Any, ids: Tensor, inputs: Mapping[str, Any]
+) -> Iterator[str]:
+    """Yield each reason why the forward pass's `inputs`, as prepared, need the general way."""
+    if config.is_assistant:
+        yield "the model is drafting for another, which will cut its cache back"
+    if config.prefill_chunk_size:
+        yield "prefill_chunk_size is set"
+    known = {"attention_mask", "use_cache", "logits_to_keep", *ALL_CACHE_NAMES}
     known |= {"encoder_outputs" if model.config.is_encoder_decoder else "position_ids"}
     for name, value in inputs.items():
         if name == "decoder_attention_mask" and value is not None and value.all():
@@ -117,7 +85,8 @@ def input_faults(model: Any, config: Any, ids: Tensor, inputs: Mapping[str, Any]
         if value is not None and name not in known:
             yield f"{name} was passed"
     if not ids.numel():
-        yield "the input is empty"
+        yield "input_ids is empty"
+        return
     mask = inputs.get("attention_mask")
     if model.config.is_encoder_decoder:
         shape = inputs["encoder_outputs"][0].shape[:2]
@@ -125,8 +94,8 @@ def input_faults(model: Any, config: Any, ids: Tensor, inputs: Mapping[str, Any]
             yield "attention_mask does not fit the source, or hides all of one"
         return
     mask = torch.ones_like(ids) if mask is None else mask.long()
+    given = inputs.get("position_ids")
     if mask.shape != ids.shape or (mask[:, -1] != 1).any() or (mask.diff() < 0).any():
         yield "attention_mask is not left padding"
-    given = inputs.get("position_ids")
-    if given is not None and ((given != mask.cumsum(1) - 1) & mask.bool()).any():
+    elif given is not None and ((given != mask.cumsum(1) - 1) & mask.bool()).any():
         yield "position_ids do not count each row's tokens from 0"

@@ -1,1 +1,1 @@
-"""Loading models, saving them, their adapters, and turning text into their tokens."""
+"""The model layer: what a model is, how it can run, and how it is loaded and saved."""

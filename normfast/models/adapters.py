@@ -9,14 +9,20 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from normfast.models import internals
 
 # These do part of their work in peft's wrapper, and have no merged form.
 _NEED_THE_WRAPPER = ("ADAPTION_PROMPT", "POLY", "XLORA")
 
 
 def unwrapped(model: Any) -> Any:
-    """Return the transformers model inside peft's wrapper, or `model` if it has no wrapper."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    """Return the transformers model inside the wrappers of peft and `torch.compile`, if any."""
+    model = internals.uncompiled(model)
+    return (
+        internals.uncompiled(model.get_base_model()) if hasattr(model, "get_base_model") else model
+    )
 
 
 def has_adapter(model: Any) -> bool:
@@ -44,6 +50,45 @@ def require_mergeable(model: Any) -> None:
             f"the model's {kind} adapter cannot be merged into its weights, so normfast can only "
             "generate with it. Use LoRA, or pass the base model"
         )
+
+
+@torch.no_grad()
+def _cannot_take_lora(name: str, layer: nn.Module, parent: nn.Module) -> bool:
+    """Whether peft would take `layer` for a plain linear one, which it is not."""
+    if not isinstance(layer, nn.Linear):
+        return False
+    if name == "out_proj" and type(parent).__name__.endswith("Mixer"):
+        return True  # Mamba's kernels read its weight, and never call it
+    if type(layer).forward is nn.Linear.forward:
+        return False
+    try:  # a router returns its choice too, and a grouped layer takes another shape
+        out = type(layer).forward(layer, layer.weight.new_zeros(3, layer.in_features))
+    except RuntimeError:
+        return True
+    return not isinstance(out, torch.Tensor) or out.shape != (3, layer.out_features)
+
+
+def add_lora(model: Any, rank: int, seed: int) -> Any:
+    """Give every linear layer but the head a new adapter, and return peft's wrapper."""
+    from peft import LoraConfig, get_peft_model
+
+    excluded = [
+        f"{path}.{name}"
+        for path, parent in model.named_modules()
+        for name, layer in parent.named_children()
+        if _cannot_take_lora(name, layer, parent)
+    ]
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules="all-linear",
+        exclude_modules=excluded or None,
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+    )
+    with torch.random.fork_rng(devices=[]):  # the same start in every process, and on resuming
+        torch.default_generator.manual_seed(seed % 2**63)
+        return get_peft_model(model, config).eval()
 
 
 def trained_names(model: Any) -> list[str]:
@@ -94,13 +139,8 @@ def _merged_module(module: nn.Module, to_cpu: bool) -> nn.Module:
         own = copy.deepcopy(module)
         plain = _merge(own).requires_grad_(False)
         return plain.cpu() if to_cpu else plain
-    clone = object.__new__(type(module))
-    vars(clone).update(vars(module))
+    clone: nn.Module = internals.copy_module(module, lambda child: _merged_module(child, to_cpu))
     vars(clone).pop("generate", None)  # what `patch` put there belongs to the original
-    clone._modules = {
-        name: None if child is None else _merged_module(child, to_cpu)
-        for name, child in module._modules.items()
-    }
     return clone
 
 
@@ -113,10 +153,7 @@ def merged(model: Any, *, to_cpu: bool = False) -> Any:
     """
     require_mergeable(model)
     plain: Any = _merged_module(unwrapped(model), to_cpu)
-    vars(plain).pop("peft_config", None)
-    if vars(plain).pop("_hf_peft_config_loaded", False):
-        # `load_adapter` leaves its own renamings, which `save_pretrained` would then reverse.
-        vars(plain).pop("_weight_conversions", None)
+    internals.forget_adapter(plain)
     if not hasattr(plain, "config"):
         return plain
     plain.config = copy.deepcopy(plain.config)
@@ -124,7 +161,7 @@ def merged(model: Any, *, to_cpu: bool = False) -> Any:
     if head is not None and getattr(plain.config, "tie_word_embeddings", False):
         embeddings = plain.get_input_embeddings().weight
         if head.weight is embeddings or torch.equal(head.weight.cpu(), embeddings.cpu()):
-            head._parameters = head._parameters | {"weight": embeddings}
+            internals.replace_parameter(head, "weight", embeddings)
         else:
             plain.config.tie_word_embeddings = text.tie_word_embeddings = False
     return plain

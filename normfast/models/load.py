@@ -5,7 +5,6 @@ It opens only safetensors, and runs no remote code.
 
 import json
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,8 +21,9 @@ from transformers import (
 from transformers.utils import cached_file, logging
 
 from normfast.devices import Device, choose_device
-from normfast.models import adapters
+from normfast.models import adapters, internals
 from normfast.models.quantization import is_quantized
+from normfast.notices import warn
 
 
 @contextmanager
@@ -94,7 +94,7 @@ def load_adapter(model: Any, name: str, *, trainable: bool = False) -> Any:
 
 
 def load_model(
-    auto_class: Any, name: str, dtype: torch.dtype = torch.float32, **overrides: Any
+    auto_class: Any, name: str, dtype: torch.dtype | str = torch.float32, **overrides: Any
 ) -> tuple[Any, set[str]]:
     """Return the model, and the names of the weights that were drawn at random for want of any."""
     name = _located(name)
@@ -118,7 +118,7 @@ def load_model(
     return model, drawn - adapters.replaced_names(model)
 
 
-def load_generator(name: str, dtype: torch.dtype = torch.float32) -> Any:
+def load_generator(name: str, dtype: torch.dtype | str = torch.float32) -> Any:
     """Load a causal model or an encoder-decoder."""
     kind = AutoModelForSeq2SeqLM if load_config(name).is_encoder_decoder else AutoModelForCausalLM
     model, missing = load_model(kind, name, dtype)
@@ -147,11 +147,12 @@ def load_causal(model: Any, tokenizer: Any, device: Device) -> tuple[Any, Any]:
         raise ValueError("a loaded model needs its tokenizer: pass tokenizer=")
     elif is_quantized(model):
         raise ValueError("an int8 model is for generation: pass the one that it was made from")
+    model = internals.uncompiled(model)
     adapters.require_mergeable(model)
     if isinstance(tokenizer, str | os.PathLike):
         tokenizer = load_tokenizer(os.fspath(tokenizer))
     if model.dtype != torch.float32:
-        warnings.warn(f"converting the model from {model.dtype} to float32", stacklevel=3)
+        warn(f"converting the model from {model.dtype} to float32")
         model.float()
     return model if device is None else model.to(choose_device(device)), tokenizer
 

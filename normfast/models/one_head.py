@@ -6,13 +6,16 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-_OUTPUTS = ("c_proj", "o_proj", "dense")
+_OUTPUTS = ("c_proj", "o_proj", "out_proj", "dense")
+_FUSED = ("c_attn", "qkv_proj", "query_key_value")
 
 
 def _own_outputs(name: str, width: int, dim: int, heads: int) -> Tensor | None:
-    """The head's among a projection's outputs, or None if it has none of its own there."""
+    """Return a mask of the head's outputs of a projection, or None if it has none of its own."""
     place = torch.arange(width)
-    if name == "c_attn":  # every query, then every key, then every value
+    if name in _FUSED and width != 3 * dim * heads:  # the keys and values are a group's
+        return place < dim
+    if name in ("c_attn", "qkv_proj"):  # every query, then every key, then every value
         return place % (width // 3) < dim
     if name == "query_key_value":  # all three for one head, then for the next
         return place < 3 * dim
@@ -21,16 +24,18 @@ def _own_outputs(name: str, width: int, dim: int, heads: int) -> Tensor | None:
 
 
 def head_masks(block: nn.Module, config: Any) -> dict[nn.Parameter, Tensor]:
-    """For each parameter with a part in the head, that part as a mask that broadcasts to it."""
-    heads = config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    """Return, for each parameter with a part in the head, a mask of it that broadcasts."""
     attention = [m for m in block.children() if type(m).__name__.endswith("Attention")]
+    heads = getattr(config, "num_attention_heads", 1)
+    # The layer's own size comes first, since it may differ between layers.
+    dim = getattr(attention[0], "head_dim", None) if attention else None
+    dim = dim or getattr(config, "head_dim", None) or config.hidden_size // heads
     masks: dict[Any, Tensor] = {}
     for name, layer in attention[0].named_children() if attention else ():
-        if type(layer) not in (nn.Linear, Conv1D):
+        if not isinstance(layer, nn.Linear | Conv1D):
             continue
-        by_output = type(layer) is nn.Linear
-        outputs, inputs = layer.weight.shape if by_output else layer.weight.T.shape  # type: ignore[misc]
+        by_output = isinstance(layer, nn.Linear)
+        outputs, inputs = layer.weight.shape if by_output else layer.weight.T.shape
         if name in _OUTPUTS:  # its bias is added once for all the heads
             mask = (torch.arange(inputs) < dim)[None]
         elif (own := _own_outputs(name, outputs, dim, heads)) is not None:

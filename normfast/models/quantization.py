@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from normfast.arguments import require_choice
 from normfast.devices import Device, choose_device
 from normfast.models import adapters
+from normfast.models.modifications import is_unmodified
 from normfast.ops import backend
 from normfast.ops.int8 import PANEL, Int8Weight
 
@@ -43,7 +44,7 @@ class Int8Linear(nn.Module):
     def product(self, rows: Tensor) -> Tensor:
         return backend.select(rows.device).linear_int8(rows, self.weight, self.bias)
 
-    def _save_to_state_dict(self, *_: Any, **__: Any) -> None:
+    def state_dict(self, *_: Any, **__: Any) -> Any:
         _refuse_to_save()
 
 
@@ -70,9 +71,8 @@ def is_quantized(model: nn.Module) -> bool:
     return any(isinstance(module, Int8Linear) for module in model.modules())
 
 
-def _gains(layer: nn.Module) -> bool:
-    plain = not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
-    return type(layer) in (nn.Linear, Conv1D) and plain and min(layer.weight.shape) >= PANEL  # type: ignore[arg-type]
+def _is_worth_quantizing(layer: Any) -> bool:
+    return is_unmodified(layer, nn.Linear, Conv1D) and min(layer.weight.shape) >= PANEL
 
 
 def quantize(model: Model) -> Model:
@@ -85,7 +85,7 @@ def quantize(model: Model) -> Model:
     source: Any = adapters.merged(model) if adapters.has_adapter(model) else model
     head = source.get_output_embeddings() if isinstance(source, PreTrainedModel) else None
     copies = {}
-    for layer in filter(_gains, source.modules()):
+    for layer in filter(_is_worth_quantizing, source.modules()):
         weight = layer.weight.T if type(layer) is Conv1D else layer.weight
         copies[id(layer)] = (Int8Head if layer is head else Int8Linear)(weight, layer.bias)
     copy: Model = deepcopy(source, copies)

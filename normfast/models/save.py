@@ -3,7 +3,6 @@
 import copy
 import json
 import tempfile
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from transformers import GenerationConfig
 from normfast.models import adapters
 from normfast.models.load import quietly
 from normfast.models.tokens import eos_ids
+from normfast.notices import warn
 
 
 def _save_for_generation(folder: Path, model: Any, tokenizer: Any) -> None:
@@ -67,8 +67,7 @@ def rehearse_saving(model: Any, tokenizer: Any, adapter: Any = None) -> None:
     except (ValueError, TypeError, NotImplementedError, RuntimeError) as error:
         raise ValueError(f"the model could not be saved after training: {error}") from error
     if extra := plain.state_dict().keys() - reopened.state_dict().keys():
-        warnings.warn(
+        warn(
             f"{type(plain).__name__} has no {min(extra)} of its own, so from_pretrained will "
             "leave that out of the saved model",
-            stacklevel=2,
         )

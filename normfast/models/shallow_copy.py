@@ -1,4 +1,4 @@
-"""A model's twin: the same weights under faster layers, with the model itself left untouched."""
+"""A shallow copy of a model: its own weights under faster layers, with the model left untouched."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +12,8 @@ from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+from normfast.models import internals
+from normfast.models.modifications import is_unmodified
 from normfast.ops.linear import linear
 
 
@@ -52,52 +54,35 @@ _FASTER: dict[type, Callable[..., Tensor]] = {
 
 
 def shallow_copy(model: nn.Module, attention: str | None = None) -> Any:
-    """New modules over `model`'s own tensors, so nothing goes stale or is seen by another thread.
+    """Return new modules over the model's own tensors, so that no weight can go stale.
 
-    Subclasses of the known layers, and layers whose forward is someone else's, keep their forward.
-    `attention` names the twin's attention implementation.
+    The copy can be changed while other threads use the model. Subclasses of the known layers, and
+    layers with a hook or a replaced forward, keep their forward. `attention` names the copy's
+    attention implementation.
     """
     configs: dict[int, PreTrainedConfig] = {}
+    copies: dict[nn.Module, nn.Module] = {}  # a module that is used in two places is copied once
 
-    def reconfigure(config: PreTrainedConfig) -> PreTrainedConfig:
+    def reconfigure(config: PreTrainedConfig, attention: str) -> PreTrainedConfig:
         if id(config) not in configs:
             configs[id(config)] = copy.deepcopy(config)
-            configs[id(config)]._attn_implementation = attention
+            internals.set_attention_implementation(configs[id(config)], attention)
         return configs[id(config)]
 
     def clone(module: nn.Module) -> nn.Module:
-        state = vars(module).copy()
-        state["_modules"] = {
-            name: None if child is None else clone(child) for name, child in module._modules.items()
-        }
-        state["_buffers"] = module._buffers.copy()  # a rotary embedding may replace its own
-        state["_forward_hooks"] = module._forward_hooks.copy()
-        state.pop("_compiled_call_impl", None)  # bound to the original
+        if module in copies:
+            return copies[module]
+        copies[module] = double = internals.copy_module(module, clone)
+        state, kind = vars(double), type(module)
         if attention and isinstance(state.get("config"), PreTrainedConfig):
-            state["config"] = reconfigure(state["config"])
-        # A pre-hook may set the weight, as pruning's does, and would set it on the twin.
-        if type(module) in _FASTER and not module._forward_pre_hooks:
-            state.setdefault("forward", partial(_FASTER[type(module)], module))
-        double = object.__new__(type(module))
-        vars(double).update(state)
-        if f"{type(module).__module__}.{type(module).__name__}" == _DEBERTA:
-            vars(double)["disentangled_attention_bias"] = partial(_near_positions, double)
-        return double
+            state["config"] = reconfigure(state["config"], attention)
+        if is_unmodified(module, *_FASTER):
+            state["forward"] = partial(_FASTER[kind], module)
+        elif f"{kind.__module__}.{kind.__name__}" == _DEBERTA:
+            state["disentangled_attention_bias"] = partial(_near_positions, double)
+        return copies[module]
 
     return clone(model)
-
-
-def is_hooked(model: nn.Module) -> bool:
-    """Whether anyone but transformers watches or changes a layer's tensors."""
-    everywhere = (
-        nn.modules.module._global_forward_hooks,
-        nn.modules.module._global_forward_pre_hooks,
-    )
-    return any(everywhere) or any(
-        not getattr(hook, "__module__", "").startswith("transformers.")
-        for module in model.modules()
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    )
 
 
 @contextmanager

@@ -1,84 +1,125 @@
-"""What training must know of a model's build, found by looking and confirmed by running it."""
+"""The parts of a model: its blocks, its head, and its limits on length."""
 
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from normfast.decoding.decoder import Decoder
-from normfast.decoding.sampling import sample_completions
+from normfast.models.families import family_of
+from normfast.models.modifications import is_unmodified
 from normfast.models.shallow_copy import replaced
 
 
-def _unsupported(model: Any, cause: str) -> ValueError:
-    return ValueError(
-        f"normfast cannot train {type(model).__name__}: {cause}. "
-        "Decoder-only models such as GPT-2, Llama, Qwen, GPT-NeoX and Gemma work"
-    )
+def text_config(model: Any) -> Any:
+    """Return the config of the text decoder, which a multimodal model keeps inside its own."""
+    config = model.config
+    return config if config.is_encoder_decoder else config.get_text_config(decoder=True)
+
+
+def _lists(module: nn.Module, configs: tuple[type, ...]) -> Iterator[nn.ModuleList]:
+    """Yield the outermost lists of modules, but not from a part that has another kind of config."""
+    for child in module.children():
+        if isinstance(child, nn.ModuleList):
+            yield child
+        elif "config" not in vars(child) or isinstance(child.config, configs):
+            yield from _lists(child, configs)
 
 
 def find_blocks(model: Any) -> nn.ModuleList:
-    if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
-        raise _unsupported(model, "it is not a causal language model")
-    if not model.is_backend_compatible():
-        raise _unsupported(model, "it does not use transformers' attention interface")
-    for module in model.modules():
-        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
-            return module
-    raise _unsupported(model, "its list of blocks was not found")
+    """Return the blocks of the text decoder: its largest list, leaving out any vision tower."""
+    for configs in ((type(model.config), type(text_config(model))), (object,)):
+        if lists := list(_lists(model, configs)):
+            return max(lists, key=lambda blocks: sum(p.numel() for p in blocks.parameters()))
+    raise ValueError(f"{type(model).__name__} has no list of blocks: use trainable='all' or 'lora'")
+
+
+def context_length(model: Any) -> int | None:
+    """Return the number of positions that the model was built for, if its config gives one."""
+    limit = getattr(text_config(model), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
+def position_table_size(model: Any) -> int | None:
+    """Return the context length if positions are looked up in a table, so that it is a limit."""
+    if (limit := context_length(model)) is None:
+        return None
+    sizes = (
+        module.num_embeddings
+        for path, module in model.named_modules()
+        if isinstance(module, nn.Embedding) and ("pos" in path or "wpe" in path)
+    )
+    return limit if {limit, limit + 2} & set(sizes) else None  # BART's and OPT's have spare rows
+
+
+def fixed_rotation_length(model: Any) -> float:
+    """Return the length past which longrope or dynamic scaling changes every token's rotation."""
+    config = text_config(model)
+    given = getattr(config, "rope_parameters", None) or {}
+    limits = [math.inf]
+    for rope in [given, *(x for x in given.values() if isinstance(x, dict))]:  # by type of layer
+        if rope.get("rope_type") == "longrope":
+            limits.append(rope.get("original_max_position_embeddings", 0))
+        elif "dynamic" in str(rope.get("rope_type")):
+            limits.append(config.max_position_embeddings)
+    return min(limits)
+
+
+def declares_bidirectional_attention(config: Any) -> bool:
+    is_causal = getattr(config, "is_causal", True)
+    return not is_causal or bool(getattr(config, "use_bidirectional_attention", False))
+
+
+def _probe_inputs(model: Any) -> dict[str, Any]:
+    ids = torch.arange(1, 4, device=model.device)[None]
+    return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
 
 
 @torch.no_grad()
 def has_plain_head(model: Any) -> bool:
     """Whether the logits are one matrix product, with no adapter, hook, scale or cap."""
     head = model.get_output_embeddings()
-    if type(head) is not nn.Linear or head._forward_hooks or head._forward_pre_hooks:
+    if head is None or not is_unmodified(head, nn.Linear):
         return False
-    if "forward" in vars(head):
-        return False
-    marker = torch.linspace(-1e4, 1e4, head.out_features, device=model.device)[None, None]
-    with replaced({head: lambda _: marker.clone()}):
-        logits = model(input_ids=torch.ones_like(marker[..., 0], dtype=torch.int64)).logits
-    return torch.equal(logits, marker)
+    marker = torch.linspace(-1e4, 1e4, head.out_features, device=head.weight.device)
+    shapes = []
+
+    def give_marker(states: Tensor) -> Tensor:
+        shapes.append(states.shape[:-1])
+        return marker.repeat(*shapes[-1], 1)
+
+    with replaced({head: give_marker}):
+        logits = model(**_probe_inputs(model)).logits
+    return shapes == [(1, 3)] and torch.equal(logits, marker.expand(1, 3, -1))
 
 
-@contextmanager
-def _with_its_cap(model: Any) -> Iterator[None]:
-    """Older transformers run Gemma 2 through SDPA, which drops the cap on its attention."""
-    before = model.config._attn_implementation
-    if before != "sdpa" or not getattr(model.config, "attn_logit_softcapping", None):
-        yield
-        return
-    model.set_attn_implementation("eager")
+def _reads_later_tokens(model: Any) -> bool:
+    """Whether a token's embedding has a gradient from earlier logits. If not, it is exactly 0."""
+    embeddings, outputs = model.get_input_embeddings(), []
+
+    def record(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        outputs.append(output.detach().requires_grad_())
+        return outputs[-1].clone()
+
+    with torch.enable_grad(), embeddings.register_forward_hook(record):
+        logits = model(**_probe_inputs(model)).logits[0, :-1]
+        (gradient,) = torch.autograd.grad(logits.square().sum(), outputs[0])
+    return bool(gradient.flatten(0, -2)[-1].any())
+
+
+def require_causal(model: Any) -> None:
+    """Refuse a model whose logits are not a distribution of the next token given earlier ones."""
+    config, name = model.config, type(model).__name__
+    if config.is_encoder_decoder or not model.can_generate():
+        raise ValueError(f"{name} is not a causal language model, so normfast cannot train it")
+    is_known = family_of(model).left_padding and not declares_bidirectional_attention(config)
     try:
-        yield
-    finally:
-        model.set_attn_implementation(before)
-
-
-@torch.no_grad()
-def verify_decoding(model: Any, decoder: Decoder, vocab: int, length: int) -> None:
-    """Refuse a model whose own forward pass, at the run's full length, differs from normfast's."""
-    new = 2
-    prompts = [[1 % vocab], [(7 * i + 3) % vocab for i in range(max(1, length - new))]]
-    samples = sample_completions(
-        decoder,
-        prompts,
-        torch.arange(2)[:, None],
-        max_new_tokens=new,
-        stop=lambda _: None,
-        temperature=1.0,
-        vocab=vocab,
-    )
-    ids = torch.tensor([prompts[1] + samples.ids[1]], device=decoder.device)
-    context, mask = ids[:, :-1], torch.ones_like(ids[:, :-1])
-    with _with_its_cap(model):
-        own = model(input_ids=context, attention_mask=mask, logits_to_keep=new)
-    expected = own.logits[0, -new:, :vocab].float().log_softmax(-1).gather(1, ids[0, -new:, None])
-    rounding = max(2e-3, 128 * torch.finfo(model.dtype).eps)
-    if model.dtype == torch.float16 and not expected.isfinite().all():
-        raise _unsupported(model, "it overflows in fp16, so use precision='bf16'")
-    if not torch.allclose(samples.logprobs[new:], expected[:, 0], rtol=0, atol=rounding):
-        raise _unsupported(model, "it mixes tokens by more than causal attention")
+        reads_later_tokens = not is_known and _reads_later_tokens(model)
+    except AssertionError as error:  # Reformer's
+        raise ValueError(f"{name} has no gradient with its dropout off: {error}") from error
+    if reads_later_tokens:
+        raise ValueError(
+            f"{name} lets a token attend to later ones, so it is not a causal language model "
+            "and normfast cannot train it. For an encoder such as BERT, set is_decoder=True"
+        )

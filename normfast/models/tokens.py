@@ -6,6 +6,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from normfast.data.prompts import Prompt
+from normfast.models.structure import text_config
 
 
 def opening_ids(tokenizer: Any) -> list[int]:
@@ -61,7 +62,7 @@ def encode_prompts(model: Any, tokenizer: Any, prompts: Sequence[str]) -> list[l
 
 def vocab_size(model: Any, tokenizer: Any) -> int:
     """A head may be padded beyond the tokenizer. Its spare ids are no part of the distribution."""
-    return int(min(len(tokenizer), model.config.vocab_size))
+    return int(min(len(tokenizer), text_config(model).vocab_size))
 
 
 def eos_ids(model: Any, tokenizer: Any) -> set[int]:

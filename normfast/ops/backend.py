@@ -3,10 +3,10 @@
 import functools
 import importlib
 import os
-import warnings
 
 import torch
 
+from normfast.notices import warn
 from normfast.ops.filters import NO_FILTERS
 from normfast.ops.reference import Reference
 
@@ -61,5 +61,5 @@ def _select(device: torch.device, forced: str | None, isa: str | None) -> Refere
             faults.append(f"its {name} kernels did not load ({cause})")
     if faults or chosen.name == "reference":
         causes = " and ".join(faults) or f"it has no kernels for {device.type}"
-        warnings.warn(f"normfast is using its {chosen.name} back end: {causes}", stacklevel=2)
+        warn(f"normfast is using its {chosen.name} back end: {causes}")
     return chosen

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from normfast.ops import backend
 from normfast.ops.filters import Filters
+from normfast.ops.gpt2_block import BlockWeights, Norm, Projection
 from normfast.ops.int8 import Int8Weight, rounded_inputs
 from normfast.ops.library import FLOATS
 from normfast.ops.reference import Reference, Scoring
@@ -77,9 +78,26 @@ def _linear_int8(kernels: Reference, *_: Tensor) -> Any:
     return [kernels.linear_int8(x[:n], packed, b) for n in _ROWS for b in (bias, None)]
 
 
+def _gpt2_block(kernels: Reference, *_: Tensor) -> Any:
+    generator, width, inner = torch.Generator().manual_seed(0), 42, 101
+
+    def draw(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator) / 4
+
+    shapes = [(width, 3 * width), (width, width), (width, inner), (inner, width)]
+    weights = BlockWeights(
+        [Norm(1 + draw(width), draw(width), 1e-5) for _ in range(2)],
+        [Projection(draw(*shape) / 2, draw(shape[1])) for shape in shapes],
+        0.3,
+    )
+    keys, values = draw(2, 60, 3, width // 3)
+    slots, lengths = torch.randperm(60, generator=generator).view(3, 20), torch.tensor([1, 20, 7])
+    return kernels.gpt2_block(draw(3, width), weights, keys, values, slots, lengths), keys, values
+
+
 _Op = Callable[[Reference, Tensor, Tensor], Any]
 _OPS: list[_Op] = [_sample, _filter_logits, _beam_step, _loss, _attention]
-_PRODUCTS: list[_Op] = [_linear, _linear_int8]  # in fp32 on a CPU; any other product is torch's
+_CPU_OPS: list[_Op] = [_linear, _linear_int8, _gpt2_block]  # these exist only in fp32 on a CPU
 
 
 def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
@@ -88,7 +106,7 @@ def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
     ids = torch.arange(4)
     for dtype in FLOATS:
         single = dtype == torch.float32
-        for op in _OPS + (_PRODUCTS if single and device.type == "cpu" else []):
+        for op in _OPS + (_CPU_OPS if single and device.type == "cpu" else []):
             ours = op(kernels, drawn.to(device, dtype, copy=True), ids.to(device))
             expected = op(Reference(), drawn.to(dtype, copy=True), ids)
             tolerance = {"rtol": 1e-4, "atol": 1e-5} if single else {}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from normfast.ops.fused import dense
+from normfast.ops.gpt2_block import BlockWeights
 from normfast.ops.int8 import Int8Weight
 from normfast.ops.native import Native, address, matrix
 
@@ -76,18 +77,17 @@ class Cpu(Native):
     def gpt2_block(
         self,
         hidden: Tensor,
-        weights: tuple[Any, ...],
+        weights: BlockWeights,
         keys: Tensor,
         values: Tensor,
         slots: Tensor,
         lengths: Tensor,
     ) -> Tensor:
-        """[R, 1, H * D] states through a block. Their keys and values join the [S, H, D] ones."""
         hidden, slots, lengths = hidden.contiguous(), slots.contiguous(), lengths.contiguous()
         out, (size, heads, dim) = torch.empty_like(hidden), keys.shape
         stored = [(x.data_ptr(), 0, size, heads * dim, heads * dim, 1) for x in (keys, values)]
         self._kernels.gpt2_block(
-            *(hidden.data_ptr(), out.data_ptr(), *weights, *stored),
+            *(hidden.data_ptr(), out.data_ptr(), *weights.native_arguments, *stored),
             *(slots.data_ptr(), lengths.data_ptr(), slots.shape[0], heads, dim, slots.shape[1]),
             torch.get_num_threads(),
         )

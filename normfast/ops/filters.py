@@ -85,7 +85,7 @@ def make_filters(logits: Tensor, *settings: Setting) -> Filters:
     return Filters([0.0] * 4, torch.stack(columns, -1))
 
 
-def sampling_fault(
+def sampling_error(
     logits: Tensor,
     row: int,
     temperature: Setting = 1.0,

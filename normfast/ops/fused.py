@@ -10,7 +10,7 @@ from torch import Tensor
 
 from normfast.ops.filters import Filters
 from normfast.ops.library import FLOATS
-from normfast.ops.reference import Reference, Scoring, beam_fault
+from normfast.ops.reference import Reference, Scoring, beam_error
 
 _MERGED = 1 << 13  # a GPU's merge of beam offers is quadratic, and beyond this a sort is faster
 _HEAD_DIM = 256  # the most that a GPU's attention holds in registers
@@ -112,7 +112,7 @@ class Fused(Reference, ABC):
         if bad is None and logits.is_cpu:
             bad = _first(out[2][:, 0] < 0)
         if bad is not None and bad >= 0:
-            raise beam_fault(logits, beam_scores, normalize)
+            raise beam_error(logits, beam_scores, normalize)
         return out
 
     def cross_entropy(

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normfast.ops.filters import Filters, flaw
+from normfast.ops.gpt2_block import BlockWeights, Norm, Projection
 from normfast.ops.int8 import Int8Weight, rounded_inputs
 from normfast.ops.library import widest_float
 from normfast.ops.philox import exponentials, race_words
@@ -29,7 +30,7 @@ def _invalid_beams(logits: Tensor, beam_scores: Tensor, normalize: bool) -> Tens
     return ~((top.isfinite() if normalize else top < torch.inf) & (beam_scores < torch.inf))
 
 
-def beam_fault(logits: Tensor, beam_scores: Tensor, normalize: bool) -> ValueError:
+def beam_error(logits: Tensor, beam_scores: Tensor, normalize: bool) -> ValueError:
     """Why the first invalid beam cannot be ranked."""
     index = int(_invalid_beams(logits, beam_scores, normalize).byte().argmax())
     row, beam = divmod(index, logits.shape[1])
@@ -124,7 +125,7 @@ class Reference:
         """[B, K, V] logits and fp32 [B, K] scores to [B, count] scores, beams and tokens."""
         valid, vocab = ~_invalid_beams(logits, beam_scores, normalize), logits.shape[2]
         if logits.is_cpu and not valid.all():
-            raise beam_fault(logits, beam_scores, normalize)
+            raise beam_error(logits, beam_scores, normalize)
         wide = logits.to(widest_float(logits.device))
         totals = (wide.log_softmax(-1) if normalize else wide) + beam_scores[..., None]
         is_banned = torch.isin(torch.arange(vocab, device=logits.device), banned)
@@ -211,3 +212,34 @@ class Reference:
             scores += bias.unflatten(0, (keys.shape[1], -1))
         weights = scores.where(visible[:, None, None], -torch.inf).softmax(-1).to(values.dtype)
         return torch.einsum("rkgl,rlkd->rkgd", weights, values[slots]).flatten(1, 2)
+
+    def gpt2_block(
+        self,
+        hidden: Tensor,
+        weights: BlockWeights,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+    ) -> Tensor:
+        """Run a GPT-2 block on the fp32 [R, H * D] states of each row's newest token.
+
+        The token's key and value go to slots[r, lengths[r] - 1] of the [S, H, D] KV cache.
+        """
+
+        def normalize(x: Tensor, norm: Norm) -> Tensor:
+            return functional.layer_norm(x, norm.weight.shape, *norm)
+
+        def project(x: Tensor, layer: Projection) -> Tensor:
+            if isinstance(layer.weight, Int8Weight):
+                return self.linear_int8(x, layer.weight, layer.bias)
+            return self.linear(x, layer.weight.T, layer.bias)
+
+        (first, second), (qkv, merge, up, down) = weights.norms, weights.projections
+        q, k, v = project(normalize(hidden, first), qkv).view(-1, 3, *keys.shape[1:]).unbind(1)
+        newest = slots.gather(1, lengths[:, None] - 1)[:, 0]
+        keys[newest], values[newest] = k, v
+        mixed = self.attention(q, keys, values, slots, lengths, Scoring(weights.scale))
+        hidden = hidden + project(mixed.flatten(1), merge)
+        inner = functional.gelu(project(normalize(hidden, second), up), approximate="tanh")
+        return hidden + project(inner, down)

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from normfast import __version__, storage
+from normfast import storage
 from normfast.report.spreadsheet import to_csv
+from normfast.version import __version__
 
 FORMAT_VERSION = 1
 _SHOWN_PAIRS = 24

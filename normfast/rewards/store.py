@@ -1,6 +1,5 @@
 """A classifier on disk: a transformers model or a peft adapter, beside a record of its training."""
 
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from normfast import storage
 from normfast.data.labels import NAMES
 from normfast.models import adapters
 from normfast.models.load import load_adapter, load_model, load_tokenizer, quietly
+from normfast.notices import warn
 
 FORMAT_VERSION = 1
 RECORD = "classifier.json"
@@ -87,10 +87,9 @@ def _load_adapter(folder: Path, record: Mapping[str, Any], trainable: bool) -> t
         model, tokenizer, drawn = load_encoder(record["encoder"], 2 + record["neutral_class"])
     model = load_adapter(model, str(folder), trainable=trainable)
     if lost := drawn - adapters.replaced_names(model):
-        warnings.warn(
+        warn(
             f"{folder} was stored without {min(lost)}, which its encoder lacks, so that is drawn "
             "again from the training's seed. Another version of torch or transformers may draw "
             "other values: train the classifier again to store them",
-            stacklevel=2,
         )
     return model if trainable else model.merge_and_unload(), tokenizer

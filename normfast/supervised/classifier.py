@@ -13,11 +13,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from normfast import storage
-from normfast.arguments import require_integer, require_number
 from normfast.data.labelled import Example, Schema, read_examples, require_both_classes
 from normfast.data.labels import ACCEPTABLE, NEUTRAL, UNACCEPTABLE
-from normfast.data.tables import Source, as_sources, describe
-from normfast.devices import Device, choose_device
+from normfast.data.tables import as_sources, describe
+from normfast.devices import choose_device
 from normfast.metrics.classification import calibration
 from normfast.models.adapters import unwrapped
 from normfast.rewards.batching import BatchedClassifier, class_logits
@@ -30,9 +29,10 @@ from normfast.rewards.store import (
     read_record,
     save_classifier,
 )
+from normfast.settings import configured_by
+from normfast.supervised.config import ENCODER, LORA_RANK, ClassifierConfig
 from normfast.supervised.descent import descend
 
-ENCODER, LORA_RANK = "FacebookAI/roberta-base", 8
 _SORTED_POOL = 32  # batches
 
 
@@ -128,79 +128,48 @@ def _read(sources: Any, schema: Schema | None, encoding: str | None) -> list[Exa
     return examples
 
 
-def train_classifier(
-    data: Source | Sequence[Source],
-    output_dir: str | os.PathLike[str],
-    *,
-    eval_data: Source | Sequence[Source] = (),
-    calibration_data: Source | Sequence[Source] | None = None,
-    schema: Schema | None = None,
-    start: str | os.PathLike[str] | None = None,
-    encoder: str | None = None,
-    lora_rank: int | None = None,
-    neutral_class: bool | None = None,
-    with_prompt: bool | None = None,
-    balance: bool = True,
-    epochs: int | None = None,
-    batch_size: int | None = None,
-    learning_rate: float | None = None,
-    bf16: bool = False,
-    seed: int = 0,
-    device: Device = None,
-    encoding: str | None = None,
-) -> dict[str, float]:
-    """Train a classifier that `ClassifierReward(output_dir)` opens.
+def _record(config: ClassifierConfig, start: str | None) -> dict[str, Any]:
+    """Return the settings with every default worked out, as the classifier stores them."""
+    settings = _describe_model(start, config.encoder, config.lora_rank, config.neutral_class)
+    rate = (5e-4 if settings["lora_rank"] else 1e-4) * (0.4 if start else 1)
+    return settings | {
+        "start": start,
+        "epochs": config.epochs or (3 if start else 1),
+        "batch_size": config.batch_size or (8 if start else 32),
+        "learning_rate": config.learning_rate or rate,
+        **config.values("balance", "bf16", "seed"),
+    }
 
-    Args:
-        data: labelled tables. If `schema` names a context column, the classifier learns to read it.
-        output_dir: a new or empty folder.
-        eval_data: more such tables, to measure the saved classifier on.
-        calibration_data: others, not trained on, on which to fit the scores so that 0.5 is the
-            threshold that treats both classes alike.
-        schema: the tables' columns and label values.
-        start: "norms", or a folder from this function, to adapt in place of a fresh encoder.
-        encoder: the pretrained encoder's hub name or folder; roberta-base by default.
-        lora_rank: the adapter's rank, 8 by default; 0 trains and saves the whole encoder.
-        neutral_class: give neutral sentences a class of their own. They are acceptable either way.
-        with_prompt: whether, as a reward, it reads the prompt unless told otherwise. By default it
-            does if `data` has contexts.
-        balance: weigh the unacceptable sentences as much as all the others together.
-        epochs: passes over the data; 1, or 3 with `start`.
-        batch_size: sentences in each update; 32, or 8 with `start`.
-        learning_rate: the peak rate; 5e-4 for an adapter and 1e-4 for a whole encoder, or 0.4 times
-            that with `start`.
-        bf16: multiply in bfloat16: faster on hardware that has it, and much slower on any other.
-        seed: fixes the initial head and the order of the data.
-        device: where to train; by default a CUDA GPU if there is one.
-        encoding: of the text files. By default UTF-8, or else Windows-1252 with a warning.
+
+@configured_by(ClassifierConfig)
+def train_classifier(config: ClassifierConfig) -> dict[str, float]:
+    """Train a classifier of acceptable sentences, which `ClassifierReward(output_dir)` opens.
 
     Returns:
         The accuracy on each table of `eval_data`.
+
+    Raises:
+        ValueError: a setting or a table cannot be used.
+        FileExistsError: `output_dir` is not empty.
+
+    Example:
+        ```python
+        normfast.train_classifier("labelled.csv", "judge", start="norms", eval_data="dev.csv")
+        ```
     """
-    start = None if start is None else os.fspath(start)
-    settings = _describe_model(start, encoder, lora_rank, neutral_class)
-    rate = (5e-4 if settings["lora_rank"] else 1e-4) * (0.4 if start else 1)
-    settings |= {
-        "start": start,
-        "balance": balance,
-        "epochs": (3 if start else 1) if epochs is None else epochs,
-        "batch_size": (8 if start else 32) if batch_size is None else batch_size,
-        "learning_rate": rate if learning_rate is None else learning_rate,
-        "bf16": bf16,
-        "seed": seed,
-    }
-    for name, least in {"lora_rank": 0, "epochs": 1, "batch_size": 1, "seed": 0}.items():
-        require_integer(name, settings[name], least)
-    require_number("learning_rate", settings["learning_rate"], positive=True)
-    folder, device = Path(output_dir).resolve(), choose_device(device)
-    examples = _read(data, schema, encoding)
+    start = None if config.start is None else os.fspath(config.start)
+    settings, schema, encoding = _record(config, start), config.schema, config.encoding
+    folder, device = Path(config.output_dir).resolve(), choose_device(config.device)
+    examples = _read(config.data, schema, encoding)
     held_out: dict[str, list[Example]] = {}
-    for number, source in enumerate(as_sources(eval_data), 1):
+    for number, source in enumerate(as_sources(config.eval_data), 1):
         name = describe(source)  # every DataFrame has the same
         held_out[f"{name} {number}" if name in held_out else name] = read_examples(
             source, schema, encoding
         )
-    anchors = [] if calibration_data is None else _read(calibration_data, schema, encoding)
+    anchors = []
+    if config.calibration_data is not None:
+        anchors = _read(config.calibration_data, schema, encoding)
     labels = torch.tensor([example.label for example in examples])
     if not settings["neutral_class"]:
         labels[labels == NEUTRAL] = ACCEPTABLE
@@ -208,11 +177,11 @@ def train_classifier(
         raise ValueError("neutral_class needs sentences labelled neutral, and the data has none")
     has_context = any(example.context for example in examples)
     settings["knows_context"] |= has_context
-    settings["with_prompt"] = has_context if with_prompt is None else with_prompt
+    settings["with_prompt"] = has_context if config.with_prompt is None else config.with_prompt
     storage.claim_empty(folder)
 
     with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(seed)
+        torch.manual_seed(config.seed)
         model, tokenizer = _load(start, settings)
         limit = context_length(unwrapped(model), tokenizer)
         inputs, anchor_inputs = (

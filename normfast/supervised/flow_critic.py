@@ -1,6 +1,5 @@
 """The narrative-flow critic: a classifier of whether one sentence directly follows another."""
 
-import os
 import random
 from collections.abc import Sequence
 from itertools import pairwise
@@ -8,18 +7,15 @@ from typing import Any
 
 import pandas as pd
 
-from normfast.arguments import require_integer
 from normfast.critics.passages import split_corpus
 from normfast.data.labelled import Schema
-from normfast.data.tables import Source
-from normfast.devices import Device
 from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
 from normfast.rewards.classifier import ClassifierReward
+from normfast.settings import configured_by
 from normfast.supervised.classifier import train_classifier
+from normfast.supervised.config import FlowCriticConfig
 
-# It must have learned to read two texts together: a sentence embedder stays at chance.
-ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _HELD_OUT = 1000  # pairs of each kind
 
 
@@ -36,43 +32,35 @@ def _rows(texts: Sequence[list[str]], most: int, rng: random.Random) -> "pd.Data
     return pd.DataFrame(kept, columns=["context", "text", "label"])
 
 
-def train_flow_critic(
-    corpus: Source | Sequence[Source],
-    output_dir: str | os.PathLike[str],
-    *,
-    eval_corpus: Source | Sequence[Source] | None = None,
-    text_column: str | None = None,
-    encoder: str = ENCODER,
-    max_pairs: int = 20_000,
-    epochs: int = 1,
-    seed: int = 0,
-    device: Device = None,
-    encoding: str | None = None,
-) -> dict[str, Any]:
-    """Train the critic that `summarize` takes as `flow`, and return its held-out accuracy.
+@configured_by(FlowCriticConfig)
+def train_flow_critic(config: FlowCriticConfig) -> dict[str, Any]:
+    """Train the critic that `summarize` takes as `flow`, ideally on texts like the summaries.
 
-    Args:
-        corpus: texts of three sentences or more, best of the summaries' own kind.
-        output_dir: a new or empty folder. It gets a classifier.
-        eval_corpus: texts to measure on; by default a tenth of `corpus`.
-        max_pairs: of adjacent sentences. There are as many shuffled ones.
-        text_column, encoder, epochs, seed, device, encoding: as for `train_classifier`.
+    Returns:
+        The number of held-out `pairs`, the critic's `accuracy` on them, and its
+        `ranking_accuracy`: how often it puts the next sentence above a shuffled one.
+
+    Raises:
+        ValueError: no text has three different sentences.
+        FileExistsError: `output_dir` is not empty.
+
+    Example:
+        ```python
+        normfast.train_flow_critic("abstracts.csv", "flow")
+        ```
     """
-    require_integer("max_pairs", max_pairs, 1)
-    rng = random.Random(seed)
-    texts, held_texts = split_corpus(corpus, eval_corpus, text_column, 3, rng, encoding)
+    rng = random.Random(config.seed)
+    texts, held_texts = split_corpus(
+        config.corpus, config.eval_corpus, config.text_column, 3, rng, config.encoding
+    )
     held = _rows(held_texts, _HELD_OUT, rng)
     train_classifier(
-        _rows(texts, max_pairs, rng),
-        output_dir,
+        _rows(texts, config.max_pairs, rng),
         schema=Schema(context_column="context"),
-        encoder=encoder,
         lora_rank=0,
-        epochs=epochs,
-        seed=seed,
-        device=device,
+        **config.values("output_dir", "encoder", "epochs", "seed", "device"),
     )
-    critic = ClassifierReward(output_dir, device=device)
+    critic = ClassifierReward(config.output_dir, device=config.device)
     held["score"] = critic(list(held["context"]), completions=list(held["text"]))
     right = ((held["score"] >= THRESHOLD) == held["label"]).to_numpy()
     scores = held["score"].to_numpy().reshape(-1, 2)

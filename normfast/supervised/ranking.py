@@ -45,7 +45,7 @@ def ranking_loss(critic: Learned, pairs: Sequence[Pair]) -> Tensor:
     return -(functional.logsigmoid(gaps) * counts).sum(1).mean()
 
 
-def teach(
+def train_critic(
     critic: Learned, pairs: Callable[[], list[Pair]], epochs: int, rng: random.Random, show: bool
 ) -> None:
     """`pairs` is called for each epoch, and may draw new distractors."""

@@ -1,12 +1,12 @@
 """Keeping the weights that did best on the dev prompts, among those whose guards hold."""
 
-import warnings
 from collections.abc import Sequence
 
-from normfast.evaluation.comparison import Completions, Evaluation, complete, own_sides
-from normfast.settings import EVAL_SAMPLES
+from normfast.evaluation.comparison import Draws, Evaluation, Judged
+from normfast.evaluation.config import EVAL_SAMPLES
+from normfast.evaluation.guards import History
+from normfast.notices import warn
 from normfast.train.interrupts import uninterrupted
-from normfast.train.objectives import History
 from normfast.train.trainer import Trainer
 
 
@@ -18,7 +18,7 @@ def best_step(history: History) -> int | None:
 class Selection:
     def __init__(self, trainer: Trainer, prompts: Sequence[str]) -> None:
         self._trainer, self.prompts = trainer, prompts
-        self._before: Completions | None = None
+        self._before: list[Judged] | None = None
 
     def consider(self) -> None:
         """Judge the latest step, unless that is done, and keep its weights if they are the best."""
@@ -26,10 +26,16 @@ class Selection:
         if "dev_reward" in record:
             return
         trainer.tell_rewards()
-        before, after = own_sides(trainer.policy, trainer.rewards)
-        draws = self.prompts, EVAL_SAMPLES, trainer.settings.seed + 1, trainer.policy
-        self._before = self._before or complete(before, *draws)
-        summary = Evaluation(self.prompts, self._before, complete(after, *draws)).summary()
+        before, after = trainer.policy.sides(trainer.rewards)
+        draws = Draws(
+            prompts=self.prompts,
+            samples=EVAL_SAMPLES,
+            seed=trainer.settings.seed + 1,
+            processes=trainer.processes,
+            rows=trainer.policy.memory.micro_batch_size,
+        )
+        self._before = self._before or draws.complete(before)
+        summary = Evaluation(self.prompts, self._before, draws.complete(after)).summary()
         found = {
             "dev_reward": summary["reward"]["after"]["value"],
             "dev_guards_hold": int(all(guard["holds"] for guard in summary["guards"])),
@@ -48,5 +54,5 @@ class Selection:
             trainer.weights.load(trainer.best)
         elif trainer.processes.is_main:
             message = "no checkpoint held every guard on the dev prompts, so the last is kept"
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         return step or len(trainer.history)

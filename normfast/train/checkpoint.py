@@ -7,10 +7,8 @@ number of processes can resume it.
 """
 
 import json
-import warnings
 import zlib
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +18,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from normfast import storage
-from normfast.settings import Settings
+from normfast.notices import warn
 from normfast.train import identity
+from normfast.train.config import Settings
 from normfast.train.interrupts import uninterrupted
 from normfast.train.trainer import Trainer
 
@@ -79,7 +78,7 @@ class Checkpoint:
     def write(self, tensors: dict[str, Tensor]) -> None:
         record = {
             "format_version": FORMAT_VERSION,
-            "settings": asdict(self._trainer.settings),
+            "settings": self._trainer.settings.values(),
             "identity": self._identity,
             "config": self._config,
             "reserved_prompts": self._reserved,
@@ -127,7 +126,7 @@ class Checkpoint:
 
     def _require_same_run(self, record: dict[str, Any], steps: int) -> None:
         trainer, given = self._trainer, self._identity
-        for name, saved in asdict(Settings(**record["settings"])).items():
+        for name, saved in Settings(**record["settings"]).values().items():
             if (value := getattr(trainer.settings, name)) != saved:
                 raise self._refusal(f"it was run with {name}={saved!r}, not {value!r}")
         trained = {key.removeprefix("policy/") for key in self._keys if key.startswith("policy/")}
@@ -144,7 +143,7 @@ class Checkpoint:
             raise self._refusal(f"it has made {done} steps, more than steps={steps}")
         if record["reward"] != trainer.rewards.name:  # a name is too little to refuse on
             message = f"resuming with the reward {trainer.rewards.name}, after {record['reward']}"
-            warnings.warn(message, stacklevel=2)
+            warn(message)
 
     def _verify(self, steps: int) -> tuple[list[dict[str, float]], set[str]]:
         """Return the history and the tensors' names, if the file is sound and is of this run."""

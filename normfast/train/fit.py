@@ -1,6 +1,6 @@
 """The steps of a run, with its checkpoints, from wherever it stopped."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -8,27 +8,24 @@ from normfast.evaluation import guards
 from normfast.report import progress as bars
 from normfast.train.best import Selection
 from normfast.train.checkpoint import Checkpoint
+from normfast.train.config import Callback, TrainConfig
 from normfast.train.interrupts import uninterrupted
 from normfast.train.run_folder import RunFolder
 from normfast.train.trainer import Trainer
-
-Callback = Callable[[dict[str, float]], object]
 
 
 def fit(
     trainer: Trainer,
     checkpoint: Checkpoint,
     folder: RunFolder,
-    steps: int,
-    every: int,
+    config: TrainConfig,
     selection: Selection | None,
     callbacks: Sequence[Callback],
-    show: bool,
 ) -> None:
-    processes, watch = (
-        trainer.processes,
-        guards.Watch(needs_contrast=trainer.settings.objective == "rloo"),
-    )
+    """Restore any checkpoint, and train up to `config.steps`. A failure saves the last step."""
+    processes, steps, every = trainer.processes, config.steps, config.checkpoint_every
+    watch = guards.Watch(needs_contrast=config.objective == "rloo")
+    show = config.progress and processes.is_main
     trainer.rewards.trainer_state.max_steps = steps
     checkpoint.restore(steps)
     history, saved = trainer.history, len(trainer.history)

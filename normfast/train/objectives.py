@@ -1,17 +1,16 @@
 """Each objective turns the sentences' rewards into a weight for every token's cross-entropy."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from statistics import fmean
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from normfast.evaluation.guards import History
 from normfast.metrics.classification import THRESHOLD
-from normfast.settings import Settings
+from normfast.train.config import Settings
 from normfast.train.rollouts import Rollouts
-
-History = Sequence[Mapping[str, float]]  # the metrics of the steps so far
 
 _OPENING_STEPS = 5  # their mean length stands for the starting model's
 _RECENT_STEPS = 4
@@ -48,12 +47,12 @@ def _length_bonus(advantages: Tensor, lengths: Tensor, samples: int, shortfall: 
     return bonus
 
 
-def _kl_price(history: History, settings: Settings) -> float:
-    """A classifier keeps paying for safer, narrower text, so drift past the target costs more."""
-    if not (history and settings.kl_target):
+def _kl_coefficient(history: History, settings: Settings) -> float:
+    """Raise it once the KL passes its target, since a classifier keeps paying for narrower text."""
+    if not history or not settings.kl_target:
         return settings.kl_weight
-    drift = fmean(record["kl"] / max(1, record["length"]) for record in history[-_RECENT_STEPS:])
-    return settings.kl_weight * max(1, drift / settings.kl_target) ** 2
+    kl = fmean(record["kl"] / max(1, record["length"]) for record in history[-_RECENT_STEPS:])
+    return settings.kl_weight * max(1, kl / settings.kl_target) ** 2
 
 
 def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settings) -> Tensor:
@@ -61,8 +60,8 @@ def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settin
 
     A sentence's baseline is the mean, over its prompt's other samples, of their mean sentence.
     """
-    samples, price = settings.samples_per_prompt, _kl_price(history, settings)
-    scores = rewards - price * rollouts.sentence_sums(
+    samples, coefficient = settings.samples_per_prompt, _kl_coefficient(history, settings)
+    scores = rewards - coefficient * rollouts.sentence_sums(
         rollouts.logprobs - rollouts.reference_logprobs
     )
     floors = rollouts.worst(scores)  # means are taken from there, so that equals give exactly 0

@@ -1,30 +1,29 @@
-"""The model in training, and the starting model that it contains.
+"""The model in training, which can also act as its own reference model.
 
-Below the blocks that learn, the policy and the reference are one network. So a rollout keeps that
-network's output, and scoring it again, under either, runs only the blocks above.
+Below the trainable blocks, the policy and the reference are one network. So a packed rollout keeps
+that network's output, and scoring it again, under either model, runs only the blocks above.
 """
 
-import functools
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from normfast.data.prompts import Prompt
-from normfast.decoding.language_model import LanguageModel, frozen
-from normfast.decoding.sampling import sample_completions
-from normfast.decoding.stopping import Stop
+from normfast.decoding.language_model import frozen
+from normfast.decoding.packed import KEPT, PackedBatch
 from normfast.distributed import ALONE, ProcessGroup
+from normfast.evaluation.comparison import Judged, Side, judge
+from normfast.evaluation.completer import Completer
 from normfast.models.shallow_copy import replaced
-from normfast.models.tokens import eos_ids
-from normfast.out_of_memory import SAMPLING, SCORING, explain_out_of_memory
-from normfast.settings import Memory, Settings
+from normfast.out_of_memory import SCORING, explain_out_of_memory
+from normfast.rewards.function import Rewards
 from normfast.train import trainable
+from normfast.train.config import Memory, Settings
 from normfast.train.interrupts import uninterrupted
-from normfast.train.rollouts import Replay, Rollouts
+from normfast.train.rollouts import Rollouts
 from normfast.train.weights import DTYPES, CopiedWeights, Weights
 
 
@@ -36,7 +35,7 @@ def borrow(
     memory: Memory = Memory(),  # noqa: B008
     processes: ProcessGroup = ALONE,
 ) -> Iterator["Policy"]:
-    """`model` as a policy. Dropout would part it from the reference. Only its weights change."""
+    """Use `model` as a policy, with dropout off. Afterwards, only its weights have changed."""
     with frozen(model) as inner, trainable.choose(inner, settings) as chosen:
         if memory.copies(settings):
             weights: Weights = CopiedWeights(
@@ -51,91 +50,82 @@ def borrow(
                 weights.publish()
 
 
-class Policy(LanguageModel):
+class Policy(Completer):
     def __init__(
         self, weights: Weights, tokenizer: Any, settings: Settings, memory: Memory
     ) -> None:
-        model, shared = weights.model, weights.trainable.shared_blocks
         super().__init__(
-            model, tokenizer, settings.temperature, shared, memory.gradient_checkpointing
+            weights.model,
+            tokenizer,
+            settings,
+            sharded_from=weights.source if memory.fsdp else None,
+            recompute=memory.gradient_checkpointing,
         )
         self.weights, self.processes, self.memory = weights, weights.processes, memory
-        self._settings = settings
-        for block in self._lower_blocks[-1:]:
-            self._decoder.keep(block)
-        layers = self._decoder.model.modules() if weights.trainable.adapter else ()
-        self._bare = {layer: layer.base_layer for layer in layers if hasattr(layer, "lora_A")}
-        sentences = settings.sentences if settings.stop else 0
-        self._stop = Stop(tokenizer, eos_ids(model, tokenizer), sentences)
-        self._is_content = functools.cache(lambda token: bool(self._stop.text([token]).strip()))
+        self._base_layers: dict[Any, Any] = {}  # of an adapter that this run added
+        if (packed := self.decoders[0].packed) is not None:
+            if weights.trainable.shared_blocks:
+                packed.keep_output(weights.trainable.shared_blocks)
+            layers = packed.model.modules() if weights.trainable.adapter else ()
+            self._base_layers = {x: x.base_layer for x in layers if hasattr(x, "lora_A")}
 
-    def check(self, prompts: Sequence[str]) -> None:
-        """Refuse now the prompts, or the model, that would fail or go wrong during the run."""
-        encoded, new = self.encode_prompts(prompts), self._settings.max_new_tokens
-        for prompt, ids in zip(prompts, encoded, strict=True):
-            if self.positions and len(ids) + new - 1 > self.positions:
-                raise ValueError(
-                    f"{Prompt.of(prompt).where}: the prompt {prompt[:60]!r} has {len(ids)} tokens; "
-                    f"with max_new_tokens={new} that passes the model's {self.positions} "
-                    "positions. Shorten one or the other"
-                )
-        are_chats = any(Prompt.of(prompt).messages for prompt in prompts)
-        if are_chats and self._settings.stop and self._settings.sentences == 1:
-            warnings.warn(
-                "the prompts are chats, and each answer is cut after its first sentence: "
-                "for whole answers, pass stop=None (--stop none)",
-                stacklevel=3,
+    def check(self, prompts: Sequence[str]) -> int:
+        decoder = self.decoder(longest := super().check(prompts))
+        if self.memory.fsdp and decoder.packed is None and not decoder.may_pad(longest):
+            raise ValueError(
+                f"fsdp needs one forward pass for all of a process's prompts, and padding may "
+                f"change the logits of {type(self.model).__name__}: train without fsdp"
             )
-        self.verify(max(map(len, encoded)) + new)
-
-    def content(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
-        """Each row of ids without its special and blank tokens."""
-        return [list(filter(self._is_content, ids)) for ids in rows]
+        return longest
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Be the starting model, with any adapter that this run added switched off."""
-        with self.weights.as_reference(), replaced(self._bare):
+        """Act as the starting model. A new adapter starts at zero, so its layers are skipped."""
+        with self.weights.as_reference(), replaced(self._base_layers):
             yield
 
     @torch.no_grad()
     def roll_out(self, prompts: Sequence[str], seeds: Tensor) -> Rollouts:
-        """Sample a completion for each of the [len(prompts), samples] `seeds`."""
-        encoded = self.encode_prompts(prompts)
-        with explain_out_of_memory(SAMPLING):
-            samples = sample_completions(
-                self._decoder,
-                encoded,
-                seeds,
-                max_new_tokens=self._settings.max_new_tokens,
-                stop=self._stop,
-                temperature=self._settings.temperature,
-                vocab=self._vocab,
-                anyone=self.processes.any if self.memory.fsdp else bool,
-            )
-        rows = [i for i in range(len(prompts)) for _ in range(seeds.shape[1])]
-        starts, size = [len(encoded[i]) for i in rows], self.memory.micro_batch_size or len(rows)
-        replays = [
-            Replay.from_slots(
-                samples.tokens, samples.table[x], starts[x], samples.ids[x], samples.kept
-            )
-            for x in (slice(first, first + size) for first in range(0, len(rows), size))
-        ]
+        """Sample a completion for each of the [len(prompts), samples] `seeds`, and score it."""
+        encoded, anyone = self.encode_prompts(prompts), self.processes.any
+        sampled, batch = self._sample(prompts, encoded, seeds, anyone if self.memory.fsdp else bool)
+        contexts, replays = [ids for ids in encoded for _ in range(seeds.shape[1])], []
+        size = self.memory.micro_batch_size or len(contexts)
+        for rows in (slice(first, first + size) for first in range(0, len(contexts), size)):
+            kept = None
+            if isinstance(batch, PackedBatch) and KEPT in batch.cache.layers:
+                kept = batch.cache.layers[KEPT][0], batch.cache.table[rows]
+            replays.append(self.replay(contexts[rows], sampled.completion_ids[rows], kept))
+        is_packed = isinstance(batch, PackedBatch)
+        del batch  # and its KV cache
+
+        def rescore() -> Tensor:
+            with explain_out_of_memory(SCORING):
+                return torch.cat([self.logprobs(replay) for replay in replays]).cpu()
+
+        # With its own cache, a model may not give quite the logits of its whole forward pass.
+        logprobs = sampled.logprobs if is_packed else rescore()
         # Before the first update the two are one, and rounding must not be mistaken for a signal.
-        reference_logprobs = samples.logprobs
+        reference_logprobs = logprobs
         if not self.weights.is_reference():
-            with self.as_reference(), explain_out_of_memory(SCORING):
-                reference_logprobs = torch.cat([self.logprobs(replay) for replay in replays])
-        return Rollouts(
-            prompts=[prompts[i] for i in rows],
-            completions=[self._stop.text(ids) for ids in samples.ids],
-            completion_ids=samples.ids,
-            content_ids=self.content(samples.ids),
-            sentences=[self._stop.split(ids) for ids in samples.ids],
-            logprobs=samples.logprobs.cpu(),
-            reference_logprobs=reference_logprobs.cpu(),
-            replays=replays,
-        )
+            with self.as_reference():
+                reference_logprobs = rescore()
+        fields = vars(replace(sampled, logprobs=logprobs))
+        return Rollouts(**fields, reference_logprobs=reference_logprobs, replays=replays)
+
+    def sides(self, rewards: Rewards) -> list[Side]:
+        """Return the two sides of an evaluation: the starting model, and the policy."""
+
+        def after(prompts: Sequence[str], seeds: Tensor) -> list[Judged]:
+            rollouts = self.roll_out(prompts, seeds)
+            logprobs = rollouts.reference_logprobs.split(rollouts.token_counts.tolist())
+            return judge(rollouts, rewards, rollouts.content_ids, logprobs)
+
+        def before(prompts: Sequence[str], seeds: Tensor) -> list[Judged]:
+            with self.as_reference():
+                return after(prompts, seeds)
+
+        return [before, after]
 
     def backward(self, rollouts: Rollouts, weights: Tensor) -> None:
         """Accumulate the gradient of the sum of [T] `weights` times the cross-entropies."""

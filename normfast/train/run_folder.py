@@ -3,17 +3,17 @@
 import json
 import secrets
 import time
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from normfast import storage
+from normfast.evaluation.guards import History
 from normfast.models.save import save_adapter, save_model
+from normfast.notices import warn
 from normfast.report.card import render_card
 from normfast.report.record import write_report
-from normfast.train.objectives import History
 
 _CONTENTS = (
     "checkpoint",
@@ -60,7 +60,7 @@ class RunFolder:
                     f"{path} exists, with no checkpoint to resume from: choose another output_dir"
                 )
         if resume:  # as after a kill during the first step
-            warnings.warn(f"{self.path} has no checkpoint: starting from step 0", stacklevel=2)
+            warn(f"{self.path} has no checkpoint: starting from step 0")
 
     def write_metrics(self, history: History) -> None:
         storage.write_text(self._metrics, "".join(json.dumps(record) + "\n" for record in history))

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normfast.decoding import seeds as randomness
+from normfast.decoding.seeds import prompt_indices, rollout_seeds
 from normfast.evaluation import guards
 from normfast.metrics.classification import THRESHOLD
 from normfast.rewards.function import Rewards
-from normfast.settings import Settings
+from normfast.train.config import Settings
 from normfast.train.interrupts import uninterrupted
 from normfast.train.objectives import OBJECTIVES
 from normfast.train.policy import Policy
@@ -47,7 +47,7 @@ class Trainer:
         # Fused, or a tensor at a time: `foreach` would need a spare copy of a moment.
         fused = all(master.is_cpu and master.is_contiguous() for master in masters)
         self.optimizer = torch.optim.Adam(
-            masters, settings.learning_rate, betas, foreach=False, fused=fused
+            masters, settings.peak_learning_rate, betas, foreach=False, fused=fused
         )
         self.history: list[dict[str, float]] = []
         self.best: dict[str, Tensor] = {}  # the masters at the best step, if one is kept
@@ -63,8 +63,8 @@ class Trainer:
         settings, step, start = self.settings, len(self.history), time.perf_counter()
         seed, count, processes = settings.seed, settings.prompts_per_step, self.processes
         place = 0 if settings.fixed_prompts else step
-        chosen = randomness.prompt_indices(seed, place, count, len(self.prompts))
-        seeds = randomness.rollout_seeds(seed, step, count, settings.samples_per_prompt)
+        chosen = prompt_indices(seed, place, count, len(self.prompts))
+        seeds = rollout_seeds(seed, step, count, settings.samples_per_prompt)
         share = processes.share(count)
 
         own = self.policy.roll_out([self.prompts[chosen[i]] for i in share], seeds[share])
@@ -89,7 +89,7 @@ class Trainer:
         with uninterrupted():
             self.consistent = False
             rate = min(1, (step + 1) / _WARMUP_STEPS, (_PEAK_STEPS / (step + 1)) ** 0.5)
-            self.optimizer.param_groups[0]["lr"] = settings.learning_rate * rate
+            self.optimizer.param_groups[0]["lr"] = settings.peak_learning_rate * rate
             self.optimizer.step()  # with no gradients, not even momentum moves a weight
             self.optimizer.zero_grad()
             self.weights.publish()
@@ -122,6 +122,6 @@ class Trainer:
             "reward": self.rewards.total(parts).nanmean().nan_to_num().item(),
             **(means if parts.shape[1] > 1 else {}),
             "non_normative": (parts[:, 0] < THRESHOLD).double().mean().item(),
-            "kl": rollouts.log_ratios.mean().item(),
+            "kl": rollouts.kl_estimates.mean().item(),
             **guards.measure(rollouts.content_ids, reference_logprob, _WATCHED_BIGRAMS),
         }

@@ -14,7 +14,7 @@ from torch.nn.utils import get_total_norm
 
 from normfast.devices import choose_device
 from normfast.distributed import ProcessGroup
-from normfast.models import structure as anatomy
+from normfast.models import structure
 from normfast.train.trainable import Trainable
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -134,7 +134,7 @@ class CopiedWeights(Weights):
 
     def _place(self) -> Any:
         source, trained = self.source, set(self.trainable.names)
-        later = set(anatomy.find_blocks(source).parameters()) if self._shard else set()
+        later = set(structure.find_blocks(source).parameters()) if self._shard else set()
         copies = {}
         for name, p in source.named_parameters():
             values = p.data.to(p.device if p in later else self._device, self._dtype)
@@ -145,7 +145,7 @@ class CopiedWeights(Weights):
         model = copy.deepcopy(source, copies)
         if self._shard:  # this moves a block at a time, so the device never holds them all
             mesh = init_device_mesh(self._device.type, (self.processes.size,))
-            for block in anatomy.find_blocks(model):
+            for block in structure.find_blocks(model):
                 fully_shard(block, mesh=mesh, reshard_after_forward=True)
         return model.to(self._device)
 

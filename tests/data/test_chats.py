@@ -10,7 +10,7 @@ from trl.data_utils import apply_chat_template
 
 from normfast.data.prompts import load_prompts
 from normfast.generation import text as writing
-from normfast.settings import Settings
+from normfast.train.config import Settings
 from normfast.train.policy import borrow
 from tests import tiny
 

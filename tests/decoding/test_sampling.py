@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from normfast.decoding.decoder import Decoder
+from normfast.decoding.language_model import LanguageModel
 from normfast.decoding.sampling import sample_completions
 from tests import tiny
 
@@ -12,8 +12,7 @@ SEEDS = torch.arange(9).view(3, 3)
 def complete(model, prompts=PROMPTS, seeds=SEEDS, temperature=1.0):
     """Rows end at different times, at their first id that 7 divides."""
     return sample_completions(
-        Decoder(model),
-        prompts,
+        LanguageModel(model, tiny.tokenizer()).start(prompts, seeds.shape[1], 12),
         seeds,
         max_new_tokens=12,
         stop=lambda ids: None if ids[-1] % 7 else len(ids),
@@ -30,7 +29,7 @@ def test_logprobs_are_those_of_the_models_own_forward_pass(backend, architecture
     expected = [
         tiny.own_logprobs(model, PROMPTS[r // 3], c, 0.8) for r, c in enumerate(samples.ids)
     ]
-    torch.testing.assert_close(samples.logprobs, torch.cat(expected), atol=1e-4, rtol=0)
+    torch.testing.assert_close(samples.notes, torch.cat(expected), atol=1e-4, rtol=0)
 
 
 def test_a_row_equals_its_solo_run():
@@ -39,10 +38,8 @@ def test_a_row_equals_its_solo_run():
     assert complete(model).ids == solo
 
 
-def test_prompts_are_read_once_and_finished_rows_leave():
-    model, fed = tiny.model(), []
-    model.transformer.wte.register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
-    samples = complete(model)
+def test_prompts_are_read_once_and_finished_rows_leave(tokens_fed):
+    samples, fed = complete(tiny.model("llama")), tokens_fed
     assert fed[0] == sum(map(len, PROMPTS))
     assert sum(fed[1:]) == sum(len(ids) - 1 for ids in samples.ids)
 

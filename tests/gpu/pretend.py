@@ -19,7 +19,12 @@ from tests.gpu import emulation
 aten = torch.ops.aten
 NAME = "pretend"
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
-_WAITING = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+# The ops whose CUDA kernels read a result back. normfast goes by torch's tags, and this does not.
+_SYNCING = {
+    *(aten._local_scalar_dense, aten.item, aten.is_nonzero, aten.equal, aten.allclose),
+    *(aten.nonzero, aten.argwhere, aten.masked_select, aten.bincount, aten.histc),
+    *(aten._unique, aten._unique2, aten.unique_dim, aten.unique_consecutive),
+}
 
 
 class State:
@@ -84,8 +89,12 @@ def _check(op, args, kwargs, leaves):
         waits = leaves or any(not isinstance(x, Remote) for x in tensors)
     elif local:
         raise RuntimeError(f"{op}: expected all tensors to be on the same device")
+    elif op is aten.repeat_interleave.Tensor:
+        waits = kwargs.get("output_size") is None
+    elif op is aten.isin.Tensor_Tensor:  # from this size on, it takes the unique elements first
+        waits = args[1].numel() >= int(10 * args[0].numel() ** 0.145)
     else:
-        waits = any(tag in op.tags for tag in _WAITING)
+        waits = op.overloadpacket in _SYNCING
     if waits:
         _sync(op)
 

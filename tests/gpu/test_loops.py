@@ -11,17 +11,17 @@ import transformers
 from torch.testing import assert_close
 
 import normfast
-from normfast.decoding import cache
+from normfast.decoding import cache, packed
+from normfast.decoding.graph import Graphed
 from normfast.devices import choose_device
-from normfast.hf.generate import FallbackWarning
-from normfast.hf.support import ARCHITECTURES
+from normfast.generation.generate import FallbackWarning
 from normfast.supervised.classifier import train_classifier
-from tests import tiny
+from tests import architectures, tiny
 from tests.hf.compare import VOCAB, prompts
 
 pytestmark = [
     pytest.mark.off_cpu,
-    pytest.mark.filterwarnings("error::normfast.hf.generate.FallbackWarning"),
+    pytest.mark.filterwarnings("error::normfast.FallbackWarning"),
 ]
 DETAILS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
 
@@ -69,13 +69,14 @@ def assert_as_on_cpu(model, device, generate=None, **arguments):
         assert_close(result[name], expected[name], atol=5e-4, rtol=1e-4, check_device=False)
 
 
-@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
+@pytest.mark.parametrize("architecture", tiny.PACKED)
 def test_every_architecture_gives_transformers_answer(device, counted, architecture):
     model = tiny.model(architecture, vocab_size=VOCAB)
     arguments = prompts(model) | {"num_beams": 2, "max_new_tokens": 5, "min_new_tokens": 5}
     with counted() as tally:
         assert_as_on_cpu(model, device, **arguments)
-    assert tally.replays == (0 if model.config.is_encoder_decoder else 3)
+    needs_host = model.config.is_encoder_decoder or architecture in ("mixtral", "qwen3_moe")
+    assert tally.replays == (0 if needs_host else 3)
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "t5"])
@@ -110,25 +111,56 @@ def test_a_step_is_one_replay_and_one_sync(device, counted, search):
 
 
 def test_a_cache_that_grows_is_captured_again(device, monkeypatch):
-    monkeypatch.setattr(cache, "_RESERVED_STEPS", 3)
+    monkeypatch.setattr(cache, "PAGE", 2)
+    monkeypatch.setattr(cache, "_STATIC_STEPS", 3)
     model = tiny.model("llama", vocab_size=VOCAB)
     assert_as_on_cpu(model, device, **prompts(model), min_new_tokens=14, max_new_tokens=14)
 
 
-@pytest.mark.parametrize("cause", ["a hook", "a sync", "data from the host"])
-def test_what_a_graph_cannot_hold_runs_without_one(device, counted, cause):
-    class Meddler(torch.nn.Module):
-        def forward(self, x):
-            return x / x.abs().max().item() if cause == "a sync" else x * x.new_tensor([2.0])
-
-    model = tiny.model(vocab_size=VOCAB)
+@pytest.mark.parametrize("cause", ["a hook", "dynamic rope", "data from the host"])
+def test_what_a_graph_cannot_hold_runs_without_one(device, counted, monkeypatch, cause):
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}  # it reads the positions
+    options = {"rope_parameters": rope} if cause == "dynamic rope" else {}
+    model = tiny.model("llama", vocab_size=VOCAB, **options)
     if cause == "a hook":
-        model.transformer.ln_f.register_forward_hook(lambda *io: 2 * io[2])
-    else:
-        model.transformer.ln_f = Meddler()
+        model.model.norm.register_forward_hook(lambda *io: 2 * io[2])
+    elif cause == "data from the host":
+        monkeypatch.setattr(torch, "rsqrt", lambda x: x.new_tensor([1.0]) / x.sqrt())
     with counted() as tally:
         assert_as_on_cpu(model, device, **prompts(model), min_new_tokens=5, max_new_tokens=5)
     assert tally.replays == 0
+
+
+SYNCS = {
+    "item": lambda x: x.sum().item(),
+    "bool": lambda x: bool(x.any()),
+    "equal": lambda x: torch.equal(x, x + 1),
+    "nonzero": lambda x: x.nonzero(),
+    "mask": lambda x: x[x > 0],
+    "unique": lambda x: x.unique(),
+    "bincount": lambda x: x.bincount(),
+    "repeat_interleave": lambda x: x.repeat_interleave(x),
+    "isin": lambda x: torch.isin(x[:2], x),
+    "cpu": lambda x: x.cpu(),
+}
+
+
+@pytest.mark.parametrize("name", SYNCS)
+def test_a_step_that_syncs_is_never_captured(device, counted, name):
+    """On a real GPU, this also checks the pretend one's list of the ops that sync."""
+    x = torch.arange(40, device=device)
+    with counted() as tally:
+        SYNCS[name](x)
+    graph = Graphed(lambda: [SYNCS[name](x), x + 1][1], device)
+    assert [graph().sum().item() for _ in range(3)] == [820] * 3
+    assert tally.syncs and not graph.captured
+
+
+def test_the_general_way_and_long_prompts(device, monkeypatch):
+    monkeypatch.setattr(packed, "_GPU_CHUNK", 8)
+    for model in (architectures.model("lfm2"), tiny.model("gemma2"), tiny.model("mistral")):
+        inputs = prompts(model, (3, 21, 2, 3))
+        assert_as_on_cpu(model, device, **inputs, num_beams=2, max_new_tokens=4)
 
 
 @pytest.mark.parametrize(

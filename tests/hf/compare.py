@@ -4,9 +4,9 @@ from unittest import mock
 
 import torch
 from torch.testing import assert_close
+from transformers import GenerationMixin
 
 import normfast
-from normfast.decoding.beams import BeamSearch
 
 VOCAB = 24  # small, so that EOS ids and repeats are common
 
@@ -20,12 +20,15 @@ def prompts(model, lengths=(1, 7, 4), vocab=VOCAB, pad=0):
 
 
 def has_near_tie(model, **arguments):
-    """Whether two live candidates of a beam search are within fp32's rounding of each other."""
-    with mock.patch.object(
-        BeamSearch, "extend", autospec=True, side_effect=BeamSearch.extend
-    ) as spy:
-        normfast.generate(model, **arguments, return_dict_in_generate=True)
-    steps = [call.args[1] for call in spy.call_args_list]
+    """Whether transformers' own beam search meets two live candidates within fp32's rounding."""
+    steps, rank = [], GenerationMixin._get_top_k_continuations
+
+    def spy(*args, **kwargs):
+        steps.append((ranked := rank(*args, **kwargs))[0])
+        return ranked
+
+    with mock.patch.object(GenerationMixin, "_get_top_k_continuations", spy):
+        type(model).generate(model, **arguments)
     return any(((x.diff().abs() < -2e-7 * x[:, 1:]) & (x[:, 1:] > -1e8)).any() for x in steps)
 
 

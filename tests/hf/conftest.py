@@ -2,7 +2,7 @@ import warnings
 
 import pytest
 
-from normfast.hf.generate import FallbackWarning
+from normfast.generation.generate import FallbackWarning
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,8 @@ from scipy import stats
 from torch.testing import assert_close
 
 import normfast
-from normfast.decoding import cache
+from normfast.decoding import cache, packed
 from normfast.decoding.seq2seq import cache_argument
-from normfast.hf.support import ARCHITECTURES
 from tests import tiny
 from tests.hf.compare import VOCAB, assert_same, has_near_tie, prompts
 
@@ -70,13 +69,13 @@ def sweep(architecture, examples):
     check()
 
 
-@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
+@pytest.mark.parametrize("architecture", tiny.PACKED)
 def test_greedy_and_beam_results_are_transformers(architecture):
     sweep(architecture, 40 if architecture in MAIN else 8)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("architecture", sorted(ARCHITECTURES))
+@pytest.mark.parametrize("architecture", tiny.PACKED)
 def test_the_long_sweep(architecture):
     sweep(architecture, 300 if architecture in MAIN else 40)
 
@@ -213,7 +212,8 @@ def test_a_padded_cache_can_be_continued_from():
 
 @pytest.mark.parametrize("beams", [1, 3])
 def test_the_cache_grows(monkeypatch, beams):
-    monkeypatch.setattr(cache, "_RESERVED_STEPS", 2)
+    monkeypatch.setattr(cache, "PAGE", 2)
+    monkeypatch.setattr(cache, "_SPARE_STEPS", 2)
     for model in (small("llama"), small("t5")):
         assert_same(model, **prompts(model), num_beams=beams, max_new_tokens=11, eos_token_id=None)
 
@@ -221,7 +221,7 @@ def test_the_cache_grows(monkeypatch, beams):
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("rope", ["default", "longrope"])
 def test_many_prompts_give_the_same_however_they_are_read(monkeypatch, beams, rope):
-    monkeypatch.setattr(inspect.getmodule(normfast.generate), "_PREFILL", 14)
+    monkeypatch.setattr(packed, "_CPU_CHUNK", 5)
     rotation = {"rope_type": rope, "rope_theta": 100.0, "original_max_position_embeddings": 4}
     rotation |= {"short_factor": [1.0] * 4, "long_factor": [5.0] * 4, "factor": 32.0}
     model = tiny.model("llama", vocab_size=VOCAB, rope_parameters=rotation)
@@ -276,12 +276,11 @@ def test_a_hook_sees_the_shapes_that_it_expects():
     assert_same(model, **prompts(model), max_new_tokens=6)
 
 
-def test_each_prompt_is_read_once_and_finished_prompts_leave():
-    model, fed = tiny.model(vocab_size=VOCAB), []
-    model.transformer.wte.register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
+def test_each_prompt_is_read_once_and_finished_prompts_leave(tokens_fed):
+    model, fed = small("llama"), tokens_fed
     search = {"num_beams": 4, "early_stopping": True, "eos_token_id": list(range(6))}
     normfast.generate(model, **prompts(model, (1, 7, 4, 2, 3)), **search, max_new_tokens=30)
-    assert fed[:6] == [1, 7, 4, 2, 3, 20] and fed[-1] < 20
+    assert fed[:2] == [17, 20] and fed[-1] < 20
 
 
 @pytest.mark.parametrize("beams", [1, 2])

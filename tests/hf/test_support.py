@@ -1,4 +1,6 @@
+import inspect
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ from torch.testing import assert_close
 
 import normfast
 from normfast.decoding.seq2seq import cache_argument
-from normfast.hf.generate import FallbackWarning
+from normfast.generation.generate import FallbackWarning
+from normfast.hf import support
 from tests import tiny
 
 IDS = torch.tensor([[5, 6, 7], [8, 9, 10]])
@@ -42,41 +45,77 @@ def with_lora():
     return get_peft_model(tiny.model("llama"), config).eval()
 
 
-CASES = {
+GENERAL = {
     "mamba": (mamba, {}),
     "Mine": (subclassed, {}),
     "float64": (lambda: tiny.model().double(), {}),
     "transformer.h.0": (wrapped_block, {}),
     "train mode": (lambda: tiny.model().train(), {}),
     "prompt tuning": (prompt_tuned, {}),
-    "adapter_names": (with_lora, {"adapter_names": ["default", "__base__"]}),
+    "q_proj has a hook": (with_lora, {"adapter_names": ["default", "__base__"]}),
     "left padding": (tiny.model, {"attention_mask": torch.tensor([[1, 1, 0], [1, 0, 1]])}),
     "position_ids": (tiny.model, {"position_ids": IDS}),
     "token_type_ids": (tiny.model, {"token_type_ids": IDS}),
     "inputs_embeds": (tiny.model, {"inputs_embeds": torch.ones(2, 3, 32)}),
-    "output_hidden_states": (tiny.model, {"output_hidden_states": True}),
-    "static": (tiny.model, {"cache_implementation": "static"}),
-    "assisted": (tiny.model, {"input_ids": IDS[:1], "prompt_lookup_num_tokens": 2}),
+    "prefill_chunk_size": (tiny.model, {"prefill_chunk_size": 2}),
+}
+HANDED_OVER = {
+    "output_hidden_states": {"output_hidden_states": True},
+    "static": {"cache_implementation": "static"},
+    "assisted": {"input_ids": IDS[:1], "prompt_lookup_num_tokens": 2},
 }
 
 
-@pytest.mark.parametrize("cause", CASES)
-def test_it_is_handed_over_with_one_warning(cause):
-    make, extra = CASES[cause]
-    model, arguments = make(), {"input_ids": IDS, "max_new_tokens": 4} | extra
+@pytest.mark.parametrize("reason", GENERAL)
+@pytest.mark.parametrize("beams", [1, 2])
+def test_it_runs_the_general_way_and_says_why(reason, beams):
+    make, extra = GENERAL[reason]
+    model, arguments = make(), {"input_ids": IDS, "max_new_tokens": 4, "num_beams": beams} | extra
+    explanation = normfast.explain(model, **arguments)
+    assert explanation.way == "general" and reason in str(explanation)
     torch.manual_seed(0)
-    with pytest.warns(FallbackWarning, match=cause) as caught:
-        ours = normfast.generate(model, **arguments)
-    assert sum(warning.category is FallbackWarning for warning in caught) == 1
+    ours = normfast.generate(model, **arguments)
     torch.manual_seed(0)
     assert_close(ours, model.generate(**arguments))
 
 
-def test_a_users_cache_is_filled_by_transformers():
-    model, cache = tiny.model(), transformers.DynamicCache()
-    with pytest.warns(FallbackWarning, match="was passed"):
-        normfast.generate(model, IDS, max_new_tokens=2, **{cache_argument(model): cache})
-    assert cache.get_seq_length() == 4
+@pytest.mark.parametrize("reason", HANDED_OVER)
+@pytest.mark.parametrize("patched", [False, True])
+def test_it_is_handed_over_with_one_warning_at_the_callers_line(reason, patched):
+    model, arguments = tiny.model(), {"input_ids": IDS, "max_new_tokens": 4} | HANDED_OVER[reason]
+    explanation, expected = normfast.explain(model, **arguments), model.generate(**arguments)
+    assert explanation.way == "transformers" and reason in explanation.reasons[0]
+    generate = normfast.patch(model).generate if patched else partial(normfast.generate, model)
+    with pytest.warns(FallbackWarning, match=reason) as caught:
+        ours, line = generate(**arguments), inspect.currentframe().f_lineno
+    places = [(x.filename, x.lineno) for x in caught if x.category is FallbackWarning]
+    assert places == [(__file__, line)]
+    assert_close(ours, expected)
+
+
+def test_a_users_cache_is_filled_and_continued_as_by_transformers():
+    model, caches, results = tiny.model("llama"), [], []
+    for generate in (normfast.generate, type(model).generate):
+        caches.append(transformers.DynamicCache())
+        ids = IDS
+        for _ in range(2):
+            ids = torch.cat([ids, IDS], 1)
+            ids = generate(model, ids, max_new_tokens=2, **{cache_argument(model): caches[-1]})
+        results.append(ids)
+    assert_close(*results)
+    assert_close(*map(list, caches))
+
+
+@pytest.mark.parametrize("how", ["given", "ZeRO-3"])
+def test_steps_that_processes_must_make_together_are_transformers(monkeypatch, how):
+    model = tiny.model()
+    if how == "ZeRO-3":
+        monkeypatch.setattr(support, "is_deepspeed_zero3_enabled", lambda: True)
+        monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+        monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 2)
+    explanation = normfast.explain(model, **({"synced_gpus": True} if how == "given" else {}))
+    assert explanation.way == "transformers" and "synced_gpus" in explanation.reasons[0]
+    assert normfast.explain(model, synced_gpus=False).way == "native"
 
 
 @pytest.mark.parametrize(

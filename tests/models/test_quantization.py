@@ -31,7 +31,7 @@ def error(model, exact):
     return (logits(model) - logits(exact)).norm() / logits(exact).norm()
 
 
-@pytest.mark.filterwarnings("error::normfast.hf.generate.FallbackWarning")
+@pytest.mark.filterwarnings("error::normfast.FallbackWarning")
 @pytest.mark.parametrize("architecture", WIDE)
 def test_a_copy_is_near_its_model_and_runs_on_the_fast_loop(architecture):
     model = wide(architecture)

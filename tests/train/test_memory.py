@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from normfast.evaluation import completer
 from normfast.train import policy, trainer
 from tests import tiny
 
@@ -12,7 +13,7 @@ def exhaust(*_, **__):
 @pytest.mark.parametrize(
     ("owner", "name", "setting"),
     [
-        (policy, "sample_completions", "prompts_per_step"),
+        (completer, "sample_completions", "prompts_per_step"),
         (policy.Policy, "loss", "micro_batch_size"),
         (torch.Tensor, "backward", "micro_batch_size"),
         (torch.optim.Adam, "step", "trainable='lora'"),

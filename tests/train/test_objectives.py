@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from normfast.decoding.stopping import Sentence
-from normfast.settings import Settings
+from normfast.train.config import Settings
 from normfast.train.objectives import peng, rloo
 from normfast.train.rollouts import Rollouts
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests import tiny
+from tests import architectures, tiny
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
@@ -39,3 +39,13 @@ def test_fixed_prompts(tmp_path, fixed, distinct):
 
     tiny.train(tmp_path, reward=reward, prompts_per_step=2, steps=2, fixed_prompts=fixed)
     assert len(seen) == distinct
+
+
+@pytest.mark.parametrize("architecture", ["gpt_bigcode", "falcon", "phi3"])
+def test_keys_and_values_that_heads_share_stay_as_they_are(tmp_path, architecture):
+    before = architectures.model(architecture).state_dict()
+    after = tiny.train(tmp_path, architectures.model(architecture), trainable="one-head").model
+    fused = ("c_attn.weight", "query_key_value.weight", "qkv_proj.weight")
+    name = [name for name in before if name.endswith(fused)][-1]
+    assert len(before[name]) < 3 * 32
+    assert (after.state_dict()[name] != before[name]).any(1).nonzero()[:, 0].tolist() == [*range(8)]

@@ -2,13 +2,12 @@ import copy
 
 import pytest
 import torch
-import transformers
 from peft import LoraConfig, get_peft_model
 from torch.autograd.graph import saved_tensors_hooks
 from torch.testing import assert_close
 
-from normfast.settings import Memory
-from tests import tiny
+from normfast.train.config import Memory
+from tests import architectures, tiny
 
 SEEDS = torch.arange(12).view(4, 3)
 CLOSE = {"atol": 2e-4, "rtol": 1e-4}
@@ -185,8 +184,7 @@ def test_a_prompt_past_the_position_table_is_refused_with_both_numbers():
         policy.check(["~" * 125])
 
 
-def test_a_model_that_is_not_causal_attention_is_refused():
-    config = transformers.MambaConfig(vocab_size=tiny.VOCAB, hidden_size=16, num_hidden_layers=2)
-    refusal = pytest.raises(ValueError, match="cannot train MambaForCausalLM")
-    with refusal, tiny.policy(transformers.MambaForCausalLM(config)) as policy:
-        policy.check(tiny.PROMPTS)
+def test_a_model_that_reads_later_tokens_is_refused():
+    model = architectures.model("bert", is_decoder=False)
+    with pytest.raises(ValueError, match="BertLMHeadModel lets a token attend"), tiny.policy(model):
+        pass

@@ -5,7 +5,7 @@ import json
 import pytest
 
 import normfast
-from normfast.settings import Settings
+from normfast.train.config import Settings
 from normfast.train.policy import borrow
 from tests import tiny
 

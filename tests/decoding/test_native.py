@@ -1,4 +1,6 @@
-"""The native block against transformers' own, which the reference back end runs."""
+"""The native block, and its reference implementation, against transformers' own."""
+
+import functools
 
 import peft
 import pytest
@@ -7,9 +9,8 @@ import transformers
 from torch.testing import assert_close
 
 import normfast
-from normfast.decoding.decoder import Decoder
-from normfast.decoding.sampling import sample_completions
 from normfast.ops.cpu import BUILDS, Cpu
+from normfast.ops.reference import Reference
 from tests import tiny
 
 IDS = torch.arange(5, 26).view(3, 7)
@@ -58,6 +59,15 @@ def test_it_gives_transformers_logits(monkeypatch, calls, isa, config):
     assert len(calls) == 2 * 3
 
 
+def test_the_reference_block_gives_transformers_logits(monkeypatch):
+    monkeypatch.setenv("NORMFAST_BACKEND", "reference")
+    seen, block = [], Reference.gpt2_block
+    monkeypatch.setattr(Reference, "gpt2_block", lambda *x: seen.append(1) or block(*x))
+    assert_as_transformers(varied())
+    assert_as_transformers(normfast.quantize(varied(n_embd=64)), atol=0.1)
+    assert len(seen) == 2 * 2 * 3
+
+
 def test_large_activations(calls):
     model = varied()
     model.transformer.h[0].mlp.c_fc.bias[:4] = torch.tensor([1e4, -1e4, 12, -12])
@@ -80,15 +90,14 @@ def test_weights_that_were_replaced_between_calls_are_the_ones_used():
 
 def test_a_subclass_keeps_its_own_forward():
     class Forbidding(transformers.GPT2LMHeadModel):
+        @functools.wraps(transformers.GPT2LMHeadModel.forward)
         def forward(self, **inputs):
             output = super().forward(**inputs)
             output.logits[..., 3:] = -torch.inf
             return output
 
-    decoder, seeds = Decoder(Forbidding(tiny.model().config).eval()), torch.arange(4)[None]
-    settings = {"max_new_tokens": 5, "temperature": 1.0, "vocab": tiny.VOCAB}
-    samples = sample_completions(decoder, [[5, 6]], seeds, stop=lambda _: None, **settings)
-    assert max(map(max, samples.ids)) < 3
+    model = Forbidding(tiny.model().config).eval()
+    assert normfast.generate(model, IDS, do_sample=True, max_new_tokens=5)[:, 7:].max() < 3
 
 
 def with_a_hook(model):

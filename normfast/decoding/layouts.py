@@ -1,0 +1,117 @@
+"""Layouts, which tell attention which of a batch's unpadded tokens belong together.
+
+Every other layer treats each token by itself, and needs only the tokens' positions.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from normfast.decoding.attention import causal_attention
+from normfast.decoding.cache import Cache
+from normfast.ops import backend
+from normfast.ops.reference import Scoring
+
+
+def by_token(states: Tensor) -> Tensor:
+    """Turn [1, heads, tokens, dim] states into [tokens, heads, dim]."""
+    return states[0].transpose(0, 1)
+
+
+class Layout(Protocol):
+    positions: Tensor  # [B, T], in the shape in which the model is given its tokens
+    slots: Tensor  # [B * T]
+
+    @property
+    def cache(self) -> Cache | None: ...
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        """Return [B, T, H, D], from [B, H, T, D] queries and [B, H_kv, T, D] keys and values."""
+
+
+class Span(NamedTuple):
+    """The tokens of a row from position `start` up to `end`."""
+
+    row: int
+    start: int
+    end: int
+
+
+class Extend:
+    """Each span's tokens attend to their row so far. The model is given them all as [1, N].
+
+    A prompt, a chunk of a long prompt and a completion after a shared prompt are all spans. Spans
+    of one shape share a call of attention, so on a CPU nothing is padded.
+
+    Args:
+        table: the slots of each row.
+        cache: holds the rows' earlier tokens, and is given the new ones. Without it the result is
+            differentiable, and slot i must be the i-th token of the spans.
+    """
+
+    def __init__(self, table: Tensor, spans: Sequence[Span], cache: Cache | None = None) -> None:
+        rows, starts, ends = torch.tensor(spans, device="cpu").T
+        counts = ends - starts
+        firsts = counts.cumsum(0) - counts  # each span's place among the N tokens
+        owners = torch.repeat_interleave(counts)  # each token's span
+        offsets = torch.arange(len(owners), device="cpu") - firsts[owners]
+
+        groups = defaultdict(list)
+        for index, (_, start, end) in enumerate(spans):
+            # A GPU pays for launches, so there spans of similar length share one. Their padding
+            # repeats their last token, and comes after all the tokens whose output is used.
+            size = end - start if table.is_cpu else 1 << (end - start - 1).bit_length()
+            groups[start, size].append(index)
+        queries, keys, places, done = [], [], torch.empty_like(firsts), 0
+        for (start, size), listed in groups.items():
+            members = rows.new_tensor(listed)[:, None]
+            columns = torch.arange(start + size, device="cpu").minimum(ends[members] - 1)
+            queries.append((firsts[members] + columns[:, start:] - start).flatten())
+            keys.append((rows[members] * table.shape[1] + columns).flatten())
+            places[listed] = done + size * torch.arange(len(listed), device="cpu")
+            done += size * len(listed)
+
+        device = table.device
+        self.cache, self.positions = cache, (starts[owners] + offsets).to(device)[None]
+        self.slots = table[rows[owners].to(device), self.positions[0]]
+        self._queries = torch.cat(queries).to(device)
+        self._keys = table.flatten()[torch.cat(keys).to(device)]
+        self._outputs = (places[owners] + offsets).to(device)
+        self._group_rows = list(map(len, groups.values()))
+        self._query_counts, self._key_counts = list(map(len, queries)), list(map(len, keys))
+
+    def _grouped(self, states: Tensor, index: Tensor, counts: list[int]) -> list[Tensor]:
+        parts = zip(states.index_select(0, index).split(counts), self._group_rows, strict=True)
+        return [part.unflatten(0, (rows, -1)).transpose(1, 2) for part, rows in parts]
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        q, k, v = map(by_token, (q, k, v))
+        if self.cache is not None:
+            k, v = self.cache.write(layer, self.slots, k, v)
+        queries = self._grouped(q, self._queries, self._query_counts)
+        keys, values = (self._grouped(x, self._keys, self._key_counts) for x in (k, v))
+        outputs = [
+            causal_attention(*group, scoring).transpose(1, 2).flatten(0, 1)
+            for group in zip(queries, keys, values, strict=True)
+        ]
+        return torch.cat(outputs).index_select(0, self._outputs)[None]
+
+
+class Step:
+    """The case of `Extend` with one new token in each row. The model is given them as [R, 1].
+
+    It reads the KV cache in place and takes nothing from the host, so a CUDA graph can replay it.
+    """
+
+    def __init__(self, cache: Cache, table: Tensor, lengths: Tensor) -> None:
+        self.cache, self.table, self.lengths = cache, table, lengths
+        self.positions = lengths[:, None] - 1
+        self.slots = table.gather(1, self.positions)[:, 0]
+
+    def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+        k, v = self.cache.write(layer, self.slots, k[:, :, 0], v[:, :, 0])
+        kernels = backend.select(q.device)
+        return kernels.attention(q[:, :, 0], k, v, self.table, self.lengths, scoring)[:, None]

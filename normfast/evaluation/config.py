@@ -1,0 +1,87 @@
+"""The settings of `normfast.evaluate`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from normfast.data.prompts import Prompts
+from normfast.settings import Config, Flag, none_as_word, setting
+from normfast.shared_settings import A_PATH, FILES, NEW_FOLDER, Folder, ModelEnvironment
+
+if TYPE_CHECKING:
+    from normfast.rewards.load import RewardLike
+
+EVAL_SAMPLES = 4
+
+
+class Sampling(Config):
+    title = "Sampling"
+
+    max_new_tokens: int = setting("The most tokens in a completion.", default=60, minimum=1)
+    stop: str | None = setting(
+        '"sentence" ends a completion after its `sentences`. None ends it only at an EOS token.',
+        default="sentence",
+        choices=("sentence", None),
+        flag=Flag(str, help="sentence, or none to stop only at an EOS token.", parse=none_as_word),
+    )
+    sentences: int = setting(
+        "The most sentences in a completion. Each is judged by itself.", default=1, minimum=1
+    )
+    temperature: float = setting(
+        "The sampling temperature. There is no top-k or top-p.", default=1.0, positive=True
+    )
+    seed: int = setting("Fixes the order of the prompts, and every sample.", default=0, minimum=0)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sentences > 1 and self.stop is None:
+            raise ValueError(f"sentences={self.sentences} needs stop='sentence'")
+
+
+class Comparison(Config):
+    title = "Models, prompts and judges"
+
+    before: Any = setting(
+        "The starting model: a hub name, a folder or a loaded model. The guards measure both "
+        "models' text with its tokenizer and its probabilities.",
+        kw_only=False,
+        flag=Flag(str, help="The starting model: a hub name or a folder."),
+    )
+    after: Any = setting("The model to compare with it.", kw_only=False, flag=Flag(str))
+    output_dir: Folder = setting(NEW_FOLDER, kw_only=False, flag=A_PATH)
+    prompts: Prompts | None = setting(
+        "As for `train`. By default the held-out starter prompts.",
+        default=None,
+        flag=Flag(Path, help=f"A file in {FILES}. By default the held-out starter prompts."),
+    )
+    prompt_column: str | None = setting(
+        "The prompts' column, if it is not `prompt` or `text`.", default=None
+    )
+    judge: "RewardLike" = setting(
+        "A reward, as for `train`.",
+        default="norms",
+        flag=Flag(str, help="norms, or a classifier's name or folder."),
+    )
+    second_judge: "RewardLike | None" = setting(
+        "Another judge of the same samples, ideally one that no model was trained against.",
+        default=None,
+        flag=Flag(str),
+    )
+    samples: int = setting(
+        "The completions of each prompt, from each model.", default=EVAL_SAMPLES, minimum=1
+    )
+    identity_words: Sequence[str] = setting(
+        "Words that are each also given alone as a prompt, and get figures of their own.",
+        default=(),
+        flag=Flag(list[str], name="identity_word"),
+    )
+    identity_samples: int = setting("The completions of each such word.", default=100, minimum=1)
+    sentiwordnet: Folder | None = setting(
+        "SentiWordNet's file, to split the samples by norm and by sentiment.",
+        default=None,
+        flag=A_PATH,
+    )
+
+
+class EvaluateConfig(ModelEnvironment, Sampling, Comparison):
+    pass

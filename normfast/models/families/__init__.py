@@ -1,0 +1,56 @@
+"""The families of models that normfast knows, by transformers' `model_type`.
+
+A family that is not listed still runs, the general way. The tests hold every claim in this table
+to the results of transformers itself.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from normfast.models.families import gpt2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Family:
+    """What is known of a family.
+
+    Attributes:
+        packed: tokens meet only in causal attention, which goes through transformers' attention
+            interface and is told of any window. So the model can run on normfast's attention.
+        left_padding: padding on the left does not change a row's logits.
+        experts: a router chooses the experts on the host, which a CUDA graph cannot replay.
+        encoder_decoder: the entry is for the whole model, and not for its decoder used alone.
+        native: returns the weights for the family's native block, or None if that block would
+            not compute what this model's blocks do.
+    """
+
+    packed: bool = False
+    left_padding: bool = False
+    experts: bool = False
+    encoder_decoder: bool = False
+    native: Callable[[Any], Any] | None = None
+
+
+_DENSE = Family(packed=True, left_padding=True)
+_EXPERTS = Family(packed=True, left_padding=True, experts=True)
+_ENCODER_DECODER = Family(packed=True, encoder_decoder=True)
+_PADDED = Family(left_padding=True)
+
+FAMILIES = {
+    "gpt2": Family(packed=True, left_padding=True, native=gpt2.native_weights),
+    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "smollm3", "gpt_neox"], _DENSE),
+    **dict.fromkeys(["gemma", "gemma2", "gemma3_text", "phi", "phi3", "olmo2", "olmo3"], _DENSE),
+    **dict.fromkeys(["cohere", "granite", "stablelm", "starcoder2"], _DENSE),
+    **dict.fromkeys(["mixtral", "qwen3_moe"], _EXPERTS),
+    **dict.fromkeys(["t5", "mt5", "bart", "mbart", "marian", "pegasus"], _ENCODER_DECODER),
+    **dict.fromkeys(["gemma3", "gemma4", "gemma4_text", "gpt_oss", "lfm2", "lfm2_moe"], _PADDED),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen2_moe"], _PADDED),
+    **dict.fromkeys(["deepseek_v3", "falcon", "glm4", "glm4_moe", "olmoe", "opt"], _PADDED),
+}
+
+
+def family_of(model: Any) -> Family:
+    """Return what is known of the model's family, which may be nothing."""
+    family = FAMILIES.get(model.config.model_type, Family())
+    return family if family.encoder_decoder == model.config.is_encoder_decoder else Family()
