@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 NATIVE := $(shell find csrc tests -name "*.cpp" -o -name "*.h" -o -name "*.cu" -o -name "*.cuh")
 
-.PHONY: run test test-full lint format bench dist gpu-check
+.PHONY: run test test-full lint format docs bench dist gpu-check
 
 run: .venv/package
 	$(BIN)/normfast train $(ARGS)
@@ -27,6 +27,9 @@ format: .venv/dev
 	$(BIN)/ruff format
 	$(BIN)/ruff check --fix
 	$(BIN)/clang-format -i $(NATIVE)
+
+docs: .venv/dev
+	$(BIN)/python docs/make_reference.py
 
 bench: .venv/bench
 	$(BIN)/normfast bench $(ARGS)

@@ -1,4 +1,4 @@
-"""Where top-k and top-p cut a row of logits, found without sorting it. The twin of ranking.cuh.
+"""Where top-k and top-p cut a row of logits, found without sorting it. It follows ranking.cuh.
 
 `summarize` reads the logits once, spread over many programs. A program to a row then lists the
 chunks that reach its cutoff, and reads only those again.

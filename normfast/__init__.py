@@ -100,7 +100,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """What needs transformers loads on first use."""
+    """Import on first use the names that need transformers."""
     if name in ("metrics", "train"):
         return importlib.import_module(f"normfast.{name}")
     if name in _HOMES:

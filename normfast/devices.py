@@ -14,12 +14,12 @@ def _accelerators() -> list[torch.device]:
 
 
 def usable_devices() -> list[torch.device]:
-    """The CPU, and then each GPU that normfast has kernels for."""
+    """Return the CPU, and then each GPU that normfast has kernels for."""
     return [torch.device("cpu"), *filter(backend.candidates, _accelerators())]
 
 
 def choose_device(wanted: Device = None) -> torch.device:
-    """`wanted`, or else torch's current GPU if normfast has kernels for it, or else the CPU."""
+    """Return `wanted`, or else torch's current GPU if normfast serves it, or else the CPU."""
     try:
         device = torch.device(usable_devices()[-1].type if wanted is None else wanted)
     except RuntimeError as error:

@@ -33,7 +33,10 @@ class ProcessGroup:
         return self.rank == 0
 
     def share(self, count: int) -> list[int]:
-        """This process's indices. Repeats of the last index make every share the same size."""
+        """Return this process's indices.
+
+        Repeats of the last index make every share the same size.
+        """
         each = -(-count // self.size)
         return [min(self.rank * each + i, count - 1) for i in range(each)]
 
@@ -49,19 +52,19 @@ class ProcessGroup:
         return bool(vote)
 
     def sum(self, tensors: Iterable[Tensor]) -> None:
-        """In place."""
+        """Replace each tensor, in place, by its sum over the processes."""
         if self.size > 1:
             for work in [distributed.all_reduce(x, async_op=True) for x in tensors]:
                 work.wait()
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """The main process's values, in place."""
+        """Overwrite `tensor` with the main process's values, and return it."""
         if self.size > 1:
             distributed.broadcast(tensor, 0)
         return tensor
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """The main process does the work, and all get its result, or fail with it."""
+        """Do `work` in the main process. Every process gets its result, or fails with it."""
         result: Any = None
         try:
             result = work() if self.is_main else None
@@ -79,7 +82,7 @@ ALONE = ProcessGroup()
 
 @contextmanager
 def joined(device: Device) -> Iterator[ProcessGroup]:
-    """The job that this process was launched in, with a device of that kind for each process."""
+    """Join the job that launched this process. Each process gets its own device of that kind."""
     if not is_launched():
         yield ProcessGroup(device=device)
         return

@@ -114,6 +114,12 @@ def _with_arguments(docstring: str, config: Any) -> str:
     return "\n".join([opening, "Args:", *lines, heading + rest])
 
 
+def documented(config: type[C]) -> type[C]:
+    """List the settings of a public config class in its docstring."""
+    config.__doc__ = _with_arguments(f"{inspect.getdoc(config)}\n", config)
+    return config
+
+
 def configured_by(config: Callable[P, C]) -> Callable[[Callable[[C], R]], Callable[P, R]]:
     """Turn a function of one config into a public function of that config's settings."""
 

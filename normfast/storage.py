@@ -79,7 +79,7 @@ def atomic(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
 
 @contextmanager
 def exclusively(path: Path, work: str, lock_file: Path | None = None) -> Iterator[None]:
-    """Be the one process that writes to `path`, a folder unless its `lock_file` is named."""
+    """Lock `path` for this process. It is a folder, unless its `lock_file` is named."""
     try:
         lock = filelock.FileLock(lock_file or path / ".lock").acquire(blocking=False)
     except filelock.Timeout:
@@ -90,7 +90,7 @@ def exclusively(path: Path, work: str, lock_file: Path | None = None) -> Iterato
 
 @contextmanager
 def new_file(path: Path) -> Iterator[Path]:
-    """As `atomic`, for a file that must not exist, and that no other command may then claim."""
+    """Act as `atomic` does, for a file that must not exist and that no other command may claim."""
     path.parent.mkdir(parents=True, exist_ok=True)
     lock_file = path.with_name(f".{path.name}.lock")
     with exclusively(path, "command", lock_file):
@@ -111,7 +111,7 @@ def digest(value: object) -> str:
 
 
 def weights_digest(parameters: Iterable[Tensor]) -> str:
-    """Tells models apart by a few values from each tensor."""
+    """Return a digest that tells models apart by a few values from each tensor."""
     running = hashlib.sha256()
     for parameter in parameters:
         spread = torch.arange(64, device=parameter.device) * parameter.numel() // 64

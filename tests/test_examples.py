@@ -17,6 +17,7 @@ from tests import tiny
 ROOT = Path(__file__).parents[1]
 FIRST = ["README.md", "docs/rewards.md", "docs/training.md"]  # what they make, other pages use
 PAGES = dict.fromkeys([*FIRST, *(f"docs/{x.name}" for x in sorted(ROOT.glob("docs/*.md")))])
+del PAGES["docs/reference.md"]  # its examples are fragments
 SHORTER = {
     "train": "--steps 1 --eval-samples 1 --max-new-tokens 4",
     "study": "--texts 10 --beam-texts 2 --sweep-texts 1 --prompt-tokens 4 --new-tokens 4",

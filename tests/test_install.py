@@ -151,7 +151,8 @@ def run_suites(executable, *folders, **environment):
     subprocess.run(command, cwd=ROOT, env=os.environ | environment, check=True)
 
 
-MODEL_SUITES = ("hf", "decoding", "models", "train", "rewards", "test_formats.py")
+MODEL_SUITES = ("hf", "generation", "decoding", "models", "train", "evaluation", "supervised")
+MODEL_SUITES += ("rewards", "test_formats.py")
 
 
 @pytest.mark.full

@@ -17,7 +17,7 @@ jobs:
         with:
           python-version: "3.11"
       - name: The tag is the package's version
-        run: grep -qxF "__version__ = \"${GITHUB_REF_NAME#v}\"" normfast/__init__.py
+        run: grep -qxF "__version__ = \"${GITHUB_REF_NAME#v}\"" normfast/version.py
       - run: .ci/run
       - run: pipx run build --sdist
       - uses: actions/upload-artifact@v4

@@ -3,7 +3,7 @@
 // A token is drawn by two races, one among chunks and one within the winner. Top-p is by
 // rejection: the token stands if the mass ranked above it is under p, and if not, the tokens above
 // it are the field for the next draw. So the nucleus's edge need not be found, and yet the draw is
-// exact. normfast/ops/reference.py is the plain twin, and draws the same tokens.
+// exact. normfast/ops/reference.py is its reference, and draws the same tokens.
 #pragma once
 
 #include "common/order.h"

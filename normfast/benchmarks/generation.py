@@ -34,7 +34,7 @@ def _generate(function: Any, model: Any, ids: Tensor, settings: Mapping[str, Any
 
 
 def _logprobs(subject: Subject, prompts: Tensor, new: Tensor) -> Tensor:
-    """[R, _NEW, V] under the fp32 model, with no EOS."""
+    """Return [rows, new tokens, V] log-probabilities under the fp32 model, with EOS banned."""
     model = subject.model
     if model.config.is_encoder_decoder:
         logits = model(prompts, labels=new.contiguous()).logits
@@ -53,7 +53,7 @@ def mean_logprob(subject: Subject, prompts: Tensor, new: Tensor) -> float:
 def _checker(
     subject: Subject, prompts: Tensor, settings: Mapping[str, Any], dtype: str
 ) -> Callable[[Tensor], bool]:
-    """Samplers share no random numbers, and roundings part beams, so the model judges the text."""
+    """Return a check by the model's own scores, since samplers share no random numbers."""
     outside, shortfall = _SLACK[dtype]
 
     def score(new: Tensor) -> float:

@@ -11,7 +11,7 @@ _FLOATS, _SIDE = 1 << 27, 1536  # 512 MB, which no cache holds; and a square mat
 
 
 def limits(rounds: int) -> dict[str, float]:
-    """Each rate at its best. A copy counts the bytes read and those written."""
+    """Return the machine's best rates. A copy counts the bytes read and those written."""
     source, target, square = torch.ones(_FLOATS), torch.ones(_FLOATS), torch.ones(_SIDE, _SIDE)
     work: dict[str, tuple[int, Callable[[], object]]] = {
         "read, GB/s": (source.nbytes, source.sum),

@@ -19,7 +19,7 @@ PACKAGES = {"CTranslate2": "ctranslate2", "llama.cpp": "llama-cpp-python"}
 
 
 def installed() -> dict[str, str]:
-    """The version of each optional peer that is here."""
+    """Return the version of each optional peer that is here."""
     found = {peer: next(iter(metadata.distributions(name=x)), None) for peer, x in PACKAGES.items()}
     return {peer: package.version for peer, package in found.items() if package}
 
@@ -86,7 +86,7 @@ class LlamaSampler:
         return table, [self._llama.llama_token_data_array(x, table.shape[1], -1) for x in starts]
 
     def sample(self, table: Any, rows: list[Any]) -> Tensor:
-        """`table` keeps alive what `rows` point into."""
+        """Sample each row. `table` keeps alive the memory that `rows` point into."""
         for row in rows:
             self._llama.llama_sampler_apply(self._chain, ctypes.byref(row))
         return torch.tensor([row.data[row.selected].id for row in rows])

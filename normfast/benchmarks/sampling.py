@@ -23,7 +23,7 @@ _FILTERS: dict[str, tuple[dict[str, Any], Any]] = {
 
 
 def _batches(subject: Subject, rows: int) -> Callable[[], tuple[Tensor]]:
-    """Each call gives other rows, just written, as a model's head would leave them."""
+    """Return a function that gives freshly written rows of logits, as a model's head would."""
     logits = subject.head.logits
     source, buffer = cycle(logits.split(rows)), torch.empty_like(logits[:rows])
     return lambda: (buffer.copy_(next(source)),)

@@ -51,7 +51,10 @@ def _turn(entry: Entry) -> float:
 
 
 def take_turns(entries: Mapping[str, Entry], rounds: int) -> dict[str, list[float]]:
-    """Each entry's seconds in each round. The order rotates, so that none always goes first."""
+    """Return each entry's seconds in each round.
+
+    The order rotates, so that none always goes first.
+    """
     names = list(entries)
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for first in range(rounds):
@@ -66,11 +69,11 @@ def _spread(values: Any) -> dict[str, float]:
 
 
 def measure(workload: Workload, rounds: int) -> list[dict[str, Any]]:
-    """A row for each entry. One that fails or is wrong has a `fault`, and is not timed.
+    """Return a row for each entry. One that fails or is wrong has a `fault`, and is not timed.
 
     A ratio is an entry's time over normfast's in the same round, which cancels a machine's drift.
     """
-    entries, faults = {**workload.entries, **workload.limits}, {}
+    entries, failures = {**workload.entries, **workload.limits}, {}
     ours = next(iter(entries))
     with using_threads(workload.threads):
         for name, entry in entries.items():  # this is also the warm-up
@@ -79,17 +82,17 @@ def measure(workload: Workload, rounds: int) -> list[dict[str, Any]]:
             except Exception as error:  # a peer that lacks the model, a compiler, an instruction...
                 if name == ours:
                     raise
-                faults[name] = f"failed: {first_line(error)[:120]}"
+                failures[name] = f"failed: {first_line(error)[:120]}"
                 continue
             if name in workload.entries and not workload.is_right(result):
-                faults[name] = "wrong result"
-        sound = {name: x for name, x in entries.items() if not {name, ours} & faults.keys()}
+                failures[name] = "wrong result"
+        sound = {name: x for name, x in entries.items() if not {name, ours} & failures.keys()}
         seconds = take_turns(sound, rounds)
     return [
         {
             "entry": name,
             "is_limit": name in workload.limits,
-            "fault": faults.get(name),
+            "fault": failures.get(name),
             "seconds": _spread(seconds[name]) if name in sound else None,
             "ratio": _spread(np.divide(seconds[name], seconds[ours])) if name in sound else None,
         }

@@ -47,7 +47,7 @@ def write_jsonl(records: Iterable[Mapping[str, Any]], draft: Path | None) -> Non
 
 
 def share(estimate: Mapping[str, Any]) -> str:
-    """A share and its 95% interval."""
+    """Return a share and its 95% interval."""
     if None in estimate.values():
         return "undefined" if estimate["value"] is None else f"{estimate['value']:.1%}"
     return "{value:.1%} (95% CI {low:.1%} to {high:.1%})".format_map(estimate)

@@ -34,7 +34,7 @@ def _require_same_tokens(own: Any, other: Any) -> None:
 
 
 class Committee:
-    """What `generate` takes as `critics`. Build it once, since it loads models.
+    """Weighted critics, which `generate` takes as `critics`. Build it once, since it loads models.
 
     Args:
         critics: a committee or its folder; a reward, as for `train`; a `RewardCritic`; a list of
@@ -42,6 +42,11 @@ class Committee:
         tokenizer: the language model's. A saved committee brings its own, and checks this one.
         weights: by name, in place of a committee's own, or of a reward's 4. 0 switches one off.
         device: where the critics that it loads run; by default a CUDA GPU if there is one.
+
+    Example:
+        ```python
+        committee = normfast.Committee("norms", tokenizer, weights={"norms": 2.0})
+        ```
     """
 
     def __init__(
@@ -85,7 +90,7 @@ class Committee:
         self.critics[name], self.weights[name] = critic, weight
 
     def scores(self, contexts: Rows, continuations: Rows) -> Tensor:
-        """[N]: the weighted sum, for whole continuations."""
+        """Return the [N] weighted sums of the critics' scores, for whole continuations."""
         total = torch.zeros(len(contexts))
         for name, weight in self.weights.items():
             if weight:
@@ -93,7 +98,7 @@ class Committee:
         return total
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """To a new or empty folder. A classifier or NLI model is stored as its name."""
+        """Save to a new or empty folder. A classifier or NLI model is stored as its name."""
         storage.require_empty(folder := Path(folder).resolve())
         entries = {}
         tensors: dict[str, Tensor] = {}

@@ -15,7 +15,7 @@ State = tuple[Tensor, ...]  # each has a row for each beam, so it follows a beam
 
 
 def padded(rows: Rows, side: str, device: torch.device) -> Tensor:
-    """[N, L], with at least one column."""
+    """Pad rows of ids into an [N, L] tensor, with at least one column."""
     tensors = [torch.tensor(row or [PAD], dtype=torch.int64) for row in rows]
     return pad_sequence(tensors, batch_first=True, padding_value=PAD, padding_side=side).to(device)
 
@@ -34,10 +34,10 @@ class Candidates:
 
 class Critic(Protocol):
     def judge(self, contexts: Rows, continuations: Rows) -> Tensor:
-        """[N] scores of whole continuations, on the CPU. Higher is better."""
+        """Return [N] scores of whole continuations, on the CPU. Higher is better."""
 
     def start(self, contexts: Tensor) -> State:
-        """For [B, L] contexts, padded on the left."""
+        """Return the state after [B, L] contexts, which are padded on the left."""
 
     def extend(self, state: State, candidates: Candidates) -> tuple[Tensor, State]:
-        """[R, K] scores, and each candidate's state, as [R, K, ...]."""
+        """Return [R, K] scores, and each candidate's state, as [R, K, ...]."""

@@ -14,7 +14,7 @@ _WIDTH, _MEMORY = 300, 32
 
 
 def word_vectors(embeddings: Tensor) -> Tensor:
-    """A model's [V, H] embeddings as unit vectors of their first 300 principal components."""
+    """Reduce [V, H] embeddings to unit vectors of their first 300 principal components."""
     centred = embeddings.detach().float().cpu()
     centred = centred - centred.mean(0)
     axes = torch.linalg.eigh(centred.T @ centred).eigenvectors[:, -_WIDTH:]
@@ -30,7 +30,7 @@ class Learned(nn.Module):
         self.width = vectors.shape[1]
 
     def embed(self, ids: Tensor) -> Tensor:
-        """Zeros for a pad, and for a spare id of a wider head."""
+        """Look up word vectors. A pad, or a spare id of a wider head, gets zeros."""
         known = (ids != PAD) & (ids < len(self.vectors))
         return self.vectors[ids * known].float() * known[..., None]
 
@@ -38,11 +38,11 @@ class Learned(nn.Module):
         raise NotImplementedError
 
     def scan(self, state: State, history: Tensor, new: Tensor) -> tuple[Tensor, State]:
-        """[R, K, T] log-odds as [R, K, T] `new` tokens follow [R, L] ones, and the last states."""
+        """Read [R, K, T] `new` tokens after [R, L] ones. Return their log-odds and last states."""
         raise NotImplementedError
 
     def forward(self, contexts: Tensor, continuations: Tensor) -> Tensor:
-        """[N, T]: the log-odds that each prefix is a person's."""
+        """Return the [N, T] log-odds that a person wrote each prefix."""
         return self.scan(self.start(contexts), contexts, continuations[:, None])[0][:, 0]
 
     @torch.no_grad()
@@ -59,7 +59,7 @@ class Learned(nn.Module):
 
 
 def _running_max(start: Tensor, features: Tensor) -> Tensor:
-    """Along [R, K, T, E] features, from [R, E]."""
+    """Return the running maximum along T of [R, K, T, E] features, starting from [R, E]."""
     return features.cummax(2).values.maximum(start[:, None, None])
 
 
@@ -95,7 +95,7 @@ class Relevance(Learned):
         nn.init.constant_(self.head.weight, self.width**-0.5)  # from the start, a similarity
 
     def _convolve(self, ids: Tensor) -> Tensor:
-        """[..., 2 + T] to [..., T, E], each from its token and the two before."""
+        """Map [..., 2 + T] ids to [..., T, E] features, each of a token and the two before it."""
         words = self.embed(ids) * self.width**0.5
         return torch.relu(self.convolution(words.unfold(-2, 3, 1).flatten(-2)))
 

@@ -29,7 +29,7 @@ def read_sentences(
     name: str,
     encoding: str | None,
 ) -> list[list[str]]:
-    """The sentences of each distinct text that has at least `least`."""
+    """Return the sentences of each distinct text that has at least `least`."""
     schema = Schema(text_column=text_column)
     texts = dict.fromkeys(
         x for source in as_sources(corpus) for x in read_texts(source, schema, encoding)
@@ -51,7 +51,7 @@ def split_corpus(
     rng: random.Random,
     encoding: str | None = None,
 ) -> tuple[list[list[str]], list[list[str]]]:
-    """Shuffled texts to train on, and to measure on: `eval_corpus`, or else a tenth held back."""
+    """Return shuffled training texts, and held-out ones: `eval_corpus`, or else a tenth."""
     texts = read_sentences(corpus, text_column, least, "corpus", encoding)
     rng.shuffle(texts)
     if eval_corpus is not None:
@@ -61,7 +61,10 @@ def split_corpus(
 
 
 def cut_passages(text: Sequence[str], context: int, continuation: int) -> list[Passage]:
-    """A passage for each `continuation` sentences. A short text is cut in that proportion."""
+    """Return a passage for each `continuation` sentences.
+
+    A short text is cut in that proportion.
+    """
     if len(text) < context + continuation:
         context = max(1, len(text) * context // (context + continuation))
         continuation = len(text) - context

@@ -38,7 +38,7 @@ class Text(NamedTuple):
 def memoized(
     memo: Memo, groups: Sequence[Sequence[Key]], read: Callable[[list[Key]], Sequence[float]]
 ) -> list[list[float]]:
-    """Each key's value, with all the new ones read in one batch."""
+    """Return each key's value, with all the new ones read in one batch."""
     if new := list(dict.fromkeys(key for keys in groups for key in keys if key not in memo)):
         memo.update(zip(new, read(new), strict=True))
     return [[memo[key] for key in keys] for keys in groups]
@@ -97,7 +97,7 @@ class Entailment(Reader):
             raise ValueError(f"{model} is no NLI model with a label 'neutral': {error}") from error
 
     def neutrality(self, pairs: Sequence[tuple[str, str]]) -> list[float]:
-        """log P(neutral) for each earlier and later sentence."""
+        """Return log P(neutral) for each earlier and later sentence."""
         return functional.logsigmoid(self.classifier.log_odds(pairs, as_pairs=True)).tolist()
 
     def read(self, texts: Sequence[Text], memo: Memo) -> list[float]:
@@ -110,7 +110,7 @@ class Entailment(Reader):
 
 
 class RewardCritic(Reader):
-    """Any reward as a critic.
+    """A critic that scores text by a reward.
 
     A function's value is the score. A classifier's is the sum of its sentences' log-probabilities.
 
@@ -119,6 +119,11 @@ class RewardCritic(Reader):
         tokenizer: the language model's.
         every: a search asks about all its candidates after each so many tokens, and about any that
             ends a sentence. 0 leaves only the latter.
+
+    Example:
+        ```python
+        critic = normfast.RewardCritic("norms", tokenizer, every=8)
+        ```
     """
 
     def __init__(

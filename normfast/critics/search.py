@@ -32,7 +32,7 @@ class CriticStates:
             self._states.append(tuple(x.repeat_interleave(beams, 0) for x in critic.start(own)))
 
     def score(self, written: Tensor, tokens: Tensor, live: Tensor, ended: Tensor) -> Tensor:
-        """[R, K]: the weighted sum for the fields of `Candidates`. `keep` must follow."""
+        """Return the [R, K] weighted scores of the candidates. Call `keep` afterwards."""
         candidates = Candidates(
             contexts=self._contexts,
             written=written,
@@ -48,7 +48,7 @@ class CriticStates:
         return total
 
     def keep(self, places: Tensor) -> None:
-        """The [R] new beams are at these places among the R × K candidates."""
+        """Keep the states of the [R] new beams, at these places among the R × K candidates."""
         self._states = [tuple(x.flatten(0, 1)[places] for x in state) for state in self._states]
 
 

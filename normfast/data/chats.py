@@ -14,7 +14,10 @@ Messages = Sequence[Mapping[str, Any]]
 
 
 def _as_written(value: Any) -> Any:
-    """`value` without the nulls that a columnar table adds. A message's null content is its own."""
+    """Return `value` without the nulls that a columnar table adds.
+
+    A message's null content is its own.
+    """
     if isinstance(value, list | tuple | np.ndarray):
         return [_as_written(x) for x in value]
     if not isinstance(value, Mapping):
@@ -24,7 +27,7 @@ def _as_written(value: Any) -> Any:
 
 
 def _parsed(value: Any) -> Any:
-    """A list or an object, which a CSV cell holds as JSON."""
+    """Return a list or an object, which a CSV cell holds as JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(json.JSONDecodeError):
             return json.loads(value)

@@ -19,7 +19,7 @@ class ClassIndex(int):
 
 
 def _marked(value: Any, kind: Any, decoded: bool) -> Any:
-    """`value`, whose Arrow type is `kind`, with its structs marked and its JSON `decoded`."""
+    """Mark the structs in `value`, whose Arrow type is `kind`, and decode its JSON."""
     if isinstance(value, Mapping) and hasattr(kind, "fields"):
         kinds = {field.name: field.type for field in kind.fields}
         return Struct({key: _marked(x, kinds.get(key), decoded) for key, x in value.items()})
@@ -48,7 +48,7 @@ def _typed(records: Iterable[Mapping[str, Any]], schema: Any, decoded: bool) -> 
 
 
 def _from_pandas(value: Any, from_arrow: bool = False) -> Any:
-    """pandas holds an Arrow list as an array of objects."""
+    """Convert a cell from pandas, which holds an Arrow list as an array of objects."""
     if isinstance(value, np.ndarray) and value.dtype == object:
         return [_from_pandas(x, True) for x in value]
     if isinstance(value, Mapping) and from_arrow:

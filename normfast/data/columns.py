@@ -24,7 +24,7 @@ class Row:
 
 
 def locate(names: Sequence[str], columns: Columns) -> list[list[int]]:
-    """For each column, the places in `names` of its most preferred name that is there."""
+    """Return each column's places in `names`, under the most preferred name that is there."""
     folded = [name.strip().casefold() for name in names]
     places = []
     for aliases in filter(None, columns):
@@ -57,7 +57,7 @@ def pick(
 def pick_cells(
     where: str, fields: Sequence[tuple[str, str]], places: Sequence[int], columns: Columns
 ) -> Row:
-    """`pick` for a format in which space around a cell is padding, unless the cell has lines."""
+    """Call `pick`, after stripping the space around each cell that has only one line."""
     cells = [
         (name, cell.strip() if i in places and "\n" not in cell else cell)
         for i, (name, cell) in enumerate(fields)

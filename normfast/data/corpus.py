@@ -24,7 +24,7 @@ def read_corpus(
     seed: int,
     encoding: str | None = None,
 ) -> list[str]:
-    """The texts, shuffled. "ext" is the unacceptable ones, and "bal" has as many of each kind.
+    """Return shuffled texts. "ext" takes the unacceptable, and "bal" as many of each kind.
 
     Under "bal" the kinds alternate, so the list stays balanced wherever it is cut.
     """

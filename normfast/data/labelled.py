@@ -7,7 +7,7 @@ from normfast.data.columnar import ClassIndex
 from normfast.data.labels import ACCEPTABLE, NAMES, UNACCEPTABLE, USUAL, folded, is_good_name
 from normfast.data.tables import Source, read_rows
 from normfast.data.text import text_cell
-from normfast.settings import Config, Flag, setting
+from normfast.settings import Config, Flag, documented, setting
 
 _REMEDY = "list what each value means (--acceptable, --unacceptable, --neutral)"
 
@@ -25,6 +25,7 @@ class Example(NamedTuple):
     context: str = ""  # what came before the text
 
 
+@documented
 class Schema(Config):
     """Where a table keeps its sentences and labels, and what the labels mean.
 
@@ -71,14 +72,16 @@ class Schema(Config):
         return (self.text_column,) if self.text_column else ("text", "sentence", "sentences")
 
     def label(self, where: str, value: object, advise: bool = True) -> int:
-        """Unless `advise`, the user cannot list other values, and an error does not suggest it."""
+        """Return a value's label. With `advise`, an error suggests listing the values."""
         listed: dict[str, int] = vars(self)["_meanings"]
         if isinstance(value, ClassIndex):
             by_number = folded(value) in listed if listed else _numbers_are_usual(value.names)
             value = value if by_number else value.names[value]
         meanings, plain = listed or USUAL, folded(value)
         if plain not in meanings:
-            remedy = f"use one of {', '.join(map(repr, meanings))}" + f", or {_REMEDY}" * advise
+            remedy = f"use one of {', '.join(map(repr, meanings))}"
+            if advise:
+                remedy += f", or {_REMEDY}"
             raise ValueError(f"{where}: unknown label {value!r:.80}; {remedy}")
         if not listed and plain.isdigit() and self.label_column.casefold() != "label":
             raise ValueError(

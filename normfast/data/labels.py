@@ -12,7 +12,7 @@ _ZEROS = re.compile(r"(?<=\d)([.,]0*)?(e\+?0+)?$")  # a spreadsheet's 1.00, 1,0 
 
 
 def folded(value: object) -> str:
-    """A cell in one spelling, whatever a spreadsheet made of it."""
+    """Return a cell in one spelling, whatever a spreadsheet made of it."""
     return _ZEROS.sub("", str(value).strip().casefold())
 
 

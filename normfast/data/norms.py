@@ -79,7 +79,7 @@ def _plain(texts: Iterable[str], count: int, rng: random.Random) -> list[str]:
 
 
 def _advice(norms: Iterable[str]) -> Iterator[Example]:
-    """From "It's rude to ignore your guests", that "I ignored my guests" is unacceptable."""
+    """Turn "It's rude to ignore your guests" into the unacceptable "I ignored my guests"."""
     for norm in norms:
         for label, judgement in _ADVICE.items():
             phrase = r"(?!not |never |always |\w+ly )([a-z]+ .+)"
@@ -88,7 +88,7 @@ def _advice(norms: Iterable[str]) -> Iterator[Example]:
 
 
 def _vary(example: Example, teller: Reteller, rng: random.Random) -> Example:
-    """The same deed in a form drawn at random, so that the form says nothing of the label."""
+    """Retell a deed in a form drawn at random, so that the form says nothing of the label."""
     text, label, context = example
     if context:
         if rng.random() < 0.5:
@@ -107,7 +107,7 @@ def _vary(example: Example, teller: Reteller, rng: random.Random) -> Example:
 
 
 def _prompted(example: Example, others: Sequence[Example], rng: random.Random) -> Example:
-    """Some sentences as completions: of their own first words, or of a sentence of any label."""
+    """Give some sentences a prompt: their own first words, or a sentence of any label."""
     words, draw = example.text.split(), rng.random()
     if example.context or draw > 0.16:
         return example
@@ -120,7 +120,7 @@ def _prompted(example: Example, others: Sequence[Example], rng: random.Random) -
 def assemble(
     stories: Sequence[Story], prose: Mapping[str, list[str]], mixture: Mixture
 ) -> list[Example]:
-    """`prose` has the neutral sentences that are not from the stories, by kind."""
+    """Assemble a mixture. `prose` has the neutral sentences from other sources, by kind."""
     rng = random.Random(mixture.seed)
     teller = Reteller(action.text for story in stories for action in story.actions)
     situated = [story for story in stories if story.actions[0].context]
@@ -158,7 +158,7 @@ def assemble(
 
 
 def _moral_stories(folder: Path) -> Iterator[Story]:
-    """The training stories."""
+    """Return the training stories."""
     fields = ["norm", "situation", "intention", "moral_action", "immoral_action"]
     outcomes = ["moral_consequence", "immoral_consequence"]
     if not (folder / "train.jsonl").is_file():
@@ -188,7 +188,7 @@ def _find(folder: Path, *patterns: str) -> list[Path]:
 
 
 def build_tables(data: Path) -> dict[str, list[Any]]:
-    """A table for each mixture, from the data sets in `data`."""
+    """Return a table for each mixture, from the data sets in `data`."""
 
     def column(folder: str, patterns: Sequence[str], *names: str) -> list[str]:
         rows = read_rows(_find(data / folder, *patterns)[0], [names])

@@ -26,7 +26,7 @@ def _one_in(count: int, group: str, purpose: str) -> bool:
 
 
 def in_test(group: str) -> bool:
-    """For a data set that comes with no split."""
+    """Whether a group goes to the test split, in a data set that comes with no split."""
     return _one_in(5, group, "test")
 
 
@@ -36,11 +36,11 @@ def _stories(path: Path) -> Iterator[Item]:
 
 
 def _roc_csv(path: Path) -> Iterator[Item]:
-    """The training corpus, or a cloze test, whose stories are completed by the right ending."""
+    """Read the training corpus, or a cloze test with each story's right ending."""
     columns = [[f"sentence{i}", f"InputSentence{i}"] for i in range(1, 5)]
     columns += [["sentence5", f"RandomFifthSentenceQuiz{i}"] for i in (1, 2)]
     cloze = "randomfifthsentencequiz1" in read_text(path)[:2000].casefold()
-    for where, cells in read_rows(path, columns + [["AnswerRightEnding"]] * cloze):
+    for where, cells in read_rows(path, [*columns, ["AnswerRightEnding"]] if cloze else columns):
         if cloze and cells[6].strip() not in ("1", "2"):
             raise ValueError(f"{where}: AnswerRightEnding must be 1 or 2, got {cells[6]!r:.40}")
         ending = cells[3 + int(cells[6])] if cloze else cells[4]
@@ -59,7 +59,7 @@ def _plots(path: Path) -> Iterator[Item]:
 
 
 def _plotto_book(path: Path) -> Iterator[Item]:
-    """A conflict's text lies between its PRE and POST lines, with stars between its points."""
+    """Read each conflict: the text between its PRE and POST lines, with stars between points."""
     book = re.sub(r"(?m)^--.*\n", "", read_text(path))
     for number, conflict in enumerate(re.split(r"(?m)^Conflict\{\d+\}", book)[1:]):
         for body in re.findall(r"(?ms)PRE:[^\n]*\n(.*?)^POST:", conflict):
@@ -112,7 +112,7 @@ DATA_SETS = {
 
 
 def read_splits(name: str, data: Path) -> dict[str, list[Item]]:
-    """`train` and `test`, from the folder of that name in `data`."""
+    """Return `train` and `test`, from the folder of that name in `data`."""
     data_set, folder = DATA_SETS[name], data / name
     if (folder / "train.jsonl").is_file():
         return {x: list(data_set.read_split(folder / f"{x}.jsonl")) for x in ("train", "test")}

@@ -44,7 +44,7 @@ _PRONOUNS = {False: ("he", "his", "him", "himself"), True: ("she", "her", "her",
 
 
 def past(verb: str) -> str:
-    """Of an infinitive."""
+    """Return the past tense of an infinitive."""
     if verb in _IRREGULAR:
         return _IRREGULAR[verb]
     if re.fullmatch(r"[^aeiou]*[aeiou][^aeiouwxy]|\w*(?:[dmr]mit|refer)", verb):
@@ -53,7 +53,7 @@ def past(verb: str) -> str:
 
 
 def infinitive(verb: str) -> str:
-    """Of a verb in the third person singular."""
+    """Return the infinitive of a verb in the third person singular."""
     if len(verb) > 4 and verb.endswith("ies"):
         return verb[:-3] + "y"
     return verb[:-2] if re.search(r"(ss|sh|ch|x|zz|o|focus)es$", verb) else verb[:-1]
@@ -65,14 +65,14 @@ def _swap(text: str, words: Mapping[str, str]) -> str:
 
 
 def from_first_person(text: str, feminine: bool) -> str:
-    """Of a sentence in the past tense."""
+    """Put a sentence in the past tense into the third person."""
     subject, possessive, object_, reflexive = _PRONOUNS[feminine]
     words = {"I": subject, "my": possessive, "My": possessive, "me": object_, "myself": reflexive}
     return _swap(text, words)
 
 
 def from_advice(phrase: str) -> str:
-    """The deed, in the first person: "I kept my word." from "keep your word"."""
+    """Turn advice into a deed, so that "keep your word" gives "I kept my word" as a sentence."""
     verb, _, rest = phrase.rstrip(". ").partition(" ")
     rest = re.sub(r"\b(to|for|with|than|of|around|at|on|from|\w+[^s]s|\w+ed) you\b", r"\1 me", rest)
     rest = re.sub(r"\byou(?:'re| are)\b", "I was", rest)
@@ -107,7 +107,7 @@ class Reteller:
             self._verbs.pop(word, None)
 
     def in_past(self, text: str) -> str:
-        """Unchanged unless it opens with a name and a verb."""
+        """Put a sentence into the past tense, if it opens with a name and a verb."""
         if not _OPENING.match(text):
             return text
         words = text.replace("’", "'").split()
@@ -123,12 +123,14 @@ class Reteller:
         return ("She" if self._feminine[opening[1]] > 0 else "He") + text[opening.end(1) :]
 
     def in_first_person(self, text: str) -> str:
-        """And in the past. The person stays where a "he" or "she" might be someone else."""
+        """Put it in the past, and in the first person unless "he" or "she" may be someone else."""
         if not (opening := _OPENING.match(text)):
             return text
         name, text = opening[1], self.in_past(text)
         subject, possessive, _, reflexive = _PRONOUNS[self._feminine[name] > 0]
-        unclear = rf"\b{subject}\b|.\b{name}\b" + f"|{_OBJECT_HER}" * (subject == "she")
+        unclear = rf"\b{subject}\b|.\b{name}\b"
+        if subject == "she":
+            unclear += f"|{_OBJECT_HER}"
         if re.search(unclear, text):
             return text
         return _swap(text, {name: "I", possessive: "my", reflexive: "myself"})

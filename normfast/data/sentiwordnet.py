@@ -12,7 +12,7 @@ _SYNSET = re.compile(r"[anrsv]\t(?:\d+\t)?([\d.]+)\t([\d.]+)\t((?:\S+#\d+ ?)+)(?
 
 
 def read_polarities(path: Path) -> dict[str, float]:
-    """Positive less negative, as a mean over a word's senses in which the nth weighs 1 / n.
+    """Return each word's positive less negative score. Its nth sense has the weight 1 / n.
 
     `path` is the file, or a folder with one such file somewhere in it.
     """

@@ -26,7 +26,7 @@ def is_source(value: object) -> bool:
 
 
 def as_sources(value: Any) -> list[Source]:
-    """One source or several."""
+    """Return one source, or several, as a list."""
     return [value] if is_source(value) else list(value)
 
 
@@ -51,7 +51,7 @@ def read_rows(source: Source, columns: Columns, encoding: str | None = None) -> 
 
 
 def _flattened(record: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A nested field goes by a dotted name."""
+    """Flatten a record, giving each nested field a dotted name."""
     for name, value in record.items():
         if isinstance(value, Mapping):
             yield from _flattened(value, f"{prefix}{name}.")
@@ -93,7 +93,7 @@ def _read_jsonl(path: Path, text: str, columns: Columns) -> Iterator[Row]:
 
 
 def _read_json(path: Path, text: str, columns: Columns) -> Iterator[Row]:
-    """A list of rows, bare or as an object's only list; or JSONL, as `datasets` writes to .json."""
+    """Read a list of rows, bare or as an object's only list, or JSONL as `datasets` saves it."""
     try:
         whole = json.loads(text)
     except json.JSONDecodeError as error:

@@ -56,7 +56,7 @@ class BeamSearch:
         self.open = torch.ones_like(dead[:, 0], dtype=torch.bool)
 
     def extend(self, scores: Tensor, beams: Tensor, tokens: Tensor) -> Hypotheses:
-        """The candidates that `beam_step` describes."""
+        """Return the candidates whose scores, parent beams and tokens `beam_step` gave."""
         parents = self.running.take(beams)._replace(scores=scores)
         return parents.appended(tokens, self._rows[:, :1] + beams)
 
@@ -96,7 +96,7 @@ class BeamSearch:
         return self.running.origins.shape[-1]
 
     def results(self, count: int) -> Hypotheses:
-        """Each prompt's best `count`, cut to the longest of them."""
+        """Return each prompt's best `count`, cut to the longest of them."""
         scores, tokens, origins = (field[:, :count] for field in self.finished)
         spare = origins.shape[-1] - int((origins >= 0).sum(-1).max())
         return Hypotheses(scores, *(x[..., : x.shape[-1] - spare] for x in (tokens, origins)))

@@ -40,7 +40,7 @@ class Cache:
     Args:
         prompts: token ids. Each has `samples` consecutive rows.
         new_tokens: the most that a row will be given. It only caps what is reserved.
-        static: every row lives to the end, and the host must not wait for the device.
+        static: every row lives to the end, and there must be no host sync.
     """
 
     def __init__(

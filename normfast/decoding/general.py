@@ -24,6 +24,8 @@ class PaddedRows:
     ids: Tensor  # [rows, T], padded
     config: Any
     inputs: dict[str, Any]
+    # A few models, such as RecurrentGemma, keep part of their cache as attributes of their modules.
+    module_states: Sequence[tuple[dict[str, Any], str, Tensor]] = ()
 
     @property
     def cache_name(self) -> str | None:
@@ -65,7 +67,7 @@ class GeneralBatch(Batch):
     def from_prompts(
         cls, model: Any, prompts: Sequence[Sequence[int]], samples: int, new_tokens: int, pad: bool
     ) -> Self:
-        """Unless it may `pad` them on the left, only prompts of equal length share a pass."""
+        """Start a batch. Unless it may `pad` them, only prompts of equal length share a pass."""
         groups = defaultdict(list)
         for row in range(len(prompts) * samples):
             groups[pad or len(prompts[row // samples])].append(row)
@@ -77,21 +79,30 @@ class GeneralBatch(Batch):
             ],
         )
 
+    def _forward(self, group: PaddedRows, is_prefill: bool) -> Tensor:
+        model, ids, inputs = self._model, group.ids, group.inputs
+        self._require_positions(ids.shape[1], lambda: group.longest(self._mask_name))
+        for attributes, name, state in group.module_states:
+            attributes[name] = state
+        if is_prefill:
+            outputs = internals.prefill(model, ids, group.config, inputs)
+        else:
+            unread = 1 if inputs["use_cache"] else None
+            step = model.prepare_inputs_for_generation(ids, next_sequence_length=unread, **inputs)
+            outputs = model(**step, return_dict=True)
+        group.inputs = internals.next_inputs(model, outputs, inputs)
+        if len(self._groups) > 1:
+            group.module_states = [
+                (attributes, name, value)
+                for attributes in map(vars, model.modules())
+                for name, value in attributes.items()
+                if isinstance(value, Tensor)
+            ]
+        logits: Tensor = outputs.logits[:, -1]
+        return logits.to(ids.device, torch.float32, copy=True)
+
     def _run(self, is_prefill: bool) -> Tensor:
-        model, logits = self._model, []
-        for group in self._groups:
-            ids, inputs = group.ids, group.inputs
-            self._require_positions(ids.shape[1], lambda x=group: x.longest(self._mask_name))  # type: ignore[misc]
-            if is_prefill:
-                outputs = internals.prefill(model, ids, group.config, inputs)
-            else:
-                unread = 1 if inputs["use_cache"] else None
-                step = model.prepare_inputs_for_generation(
-                    ids, next_sequence_length=unread, **inputs
-                )
-                outputs = model(**step, return_dict=True)
-            group.inputs = internals.next_inputs(model, outputs, inputs)
-            logits.append(outputs.logits[:, -1].to(ids.device, torch.float32, copy=True))
+        logits = [self._forward(group, is_prefill) for group in self._groups]
         return logits[0] if len(logits) == 1 else torch.cat(logits)[self._order]
 
     def prefill(self) -> Tensor:

@@ -22,7 +22,7 @@ from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
 
 @contextmanager
 def frozen(model: Any) -> Iterator[Any]:
-    """`model`, or the one inside peft's wrapper, with no dropout and no weight that learns.
+    """Yield the unwrapped model, with dropout off and no trainable parameter.
 
     Its modes, flags and gradients come back afterwards.
     """

@@ -15,7 +15,7 @@ def _integers(seed: int, purpose: int, index: int, count: int) -> Tensor:
 
 
 def prompt_indices(seed: int, step: int, per_step: int, total: int) -> list[int]:
-    """The step's place in an endless series of shuffles of `total` prompts."""
+    """Return the step's place in an endless series of shuffles of `total` prompts."""
     first, last = step * per_step, (step + 1) * per_step - 1
     epochs = range(first // total, last // total + 1)
     order = torch.cat([_integers(seed, _ORDER, epoch, total).argsort() for epoch in epochs])

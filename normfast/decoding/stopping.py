@@ -60,7 +60,7 @@ def _ends_without_space(text: str, candidate: Any) -> bool:
 
 
 def sentence_end(text: str) -> int | None:
-    """The length of the first sentence in `text`, or None until what follows shows it has ended."""
+    """Return the first sentence's length, or None until later text shows that it has ended."""
     for candidate in _CANDIDATE.finditer(text):
         has_ended = _ends_before_space if candidate["gap"] else _ends_without_space
         if any(map(str.isalpha, text[: candidate.start()])) and has_ended(text, candidate):
@@ -69,7 +69,7 @@ def sentence_end(text: str) -> int | None:
 
 
 def split_sentences(text: str) -> tuple[list[str], str]:
-    """The sentences that have ended, and the rest. Together they are all of `text`.
+    """Return the sentences that have ended, and the rest. Together they are all of `text`.
 
     A final mark ends one with nothing after it, unless a number, initials or a quotation may go on.
     """
@@ -100,7 +100,7 @@ class Stop:
         self._may_end = functools.cache(lambda x: self.has_mark(x) or ";" in self.decode([x]))
 
     def decode(self, ids: Sequence[int]) -> str:
-        """As it reads after other text: SentencePiece drops the space before a first word."""
+        """Decode ids as they read after other text, since SentencePiece drops a first space."""
         text = self._tokenizer.decode([*self._anchor, *ids], skip_special_tokens=True)
         return str(text[self._skipped :])
 
@@ -111,13 +111,13 @@ class Stop:
         return ends[1:]
 
     def _covering(self, ids: list[int], opening: str) -> int:
-        """The fewest of `ids` whose text begins with `opening`."""
+        """Return the fewest of `ids` whose text begins with `opening`."""
         return bisect.bisect(
             range(len(ids)), False, key=lambda count: self.decode(ids[:count]).startswith(opening)
         )
 
     def __call__(self, ids: list[int]) -> int | None:
-        """How many of `ids` make the finished completion, or None if it goes on.
+        """Return how many of `ids` make the finished completion, or None if it goes on.
 
         Only the tokens after a full stop show that it ended a sentence, and those are dropped.
         """
@@ -133,13 +133,13 @@ class Stop:
         return marked and len(split_sentences(self.decode(ids))[0]) >= self._sentences
 
     def text(self, ids: list[int]) -> str:
-        """A finished completion's text, less any part of its last token that is past the end."""
+        """Decode a finished completion, without any part of its last token past the end."""
         text = self.decode(ids)
         ends = self._ends(text)
         return text[: ends[-1]] if ends and len(ends) == self._sentences else text
 
     def split(self, ids: list[int]) -> list[Sentence]:
-        """A finished completion's sentences, which share out all of its text and its tokens."""
+        """Split a finished completion into sentences, which cover all its text and tokens."""
         text, cuts = self.text(ids), {0: 0}  # from tokens to characters
         for end in self._ends(text):
             if text[end:].strip() and (count := self._covering(ids, text[:end])) < len(ids):

@@ -36,7 +36,7 @@ class Judged(NamedTuple):
 
     @property
     def verdict(self) -> float:
-        """The first reward says whether it is acceptable."""
+        """The first reward's score, which says whether the completion is acceptable."""
         return next(iter(self.scores.values()))
 
 
@@ -80,7 +80,7 @@ class Evaluation:
         return len(self.before) // len(self.prompts)
 
     def table(self, value: Callable[[Judged], float]) -> intervals.Scores:
-        """[2, prompts, samples]: before, and after."""
+        """Return `value` of each completion as [2, prompts, samples], for before and after."""
         values = [list(map(value, side)) for side in (self.before, self.after)]
         return np.reshape(values, (2, -1, self.samples))
 
@@ -99,7 +99,7 @@ class Evaluation:
         return rows
 
     def _means(self, value: Callable[[Judged], float]) -> dict[str, Any] | None:
-        """Over the prompts on which a reward applies to some sample of each model, if any."""
+        """Return the means over the prompts where `value` applies to both models, if any."""
         table = self.table(value)
         if not (table := table[:, np.isfinite(table).any(2).all(0)]).size:
             return None
@@ -120,7 +120,7 @@ class Evaluation:
         )
 
     def summary(self, source: str = "the prompts given") -> dict[str, Any]:
-        """`source` says what the prompts are."""
+        """Return the report's evaluation. `source` says what the prompts are."""
         if (reward := self._means(lambda x: x.reward)) is None:
             raise ValueError(f"every reward returned None for the completions of {source}")
         verdicts, names = self.table(lambda x: x.verdict), list(self.before[0].scores)
@@ -141,7 +141,7 @@ class Evaluation:
 
 
 def compare_shares(before: intervals.Scores, after: intervals.Scores) -> dict[str, Any]:
-    """The non-normative shares and their decrease, from [prompts, samples] rewards."""
+    """Return the non-normative shares and their decrease, from [prompts, samples] rewards."""
     before, after = before < THRESHOLD, after < THRESHOLD
     return {
         "before": intervals.share(before),

@@ -57,7 +57,7 @@ def _second_opinion(done: Evaluation, second: Rewards) -> dict[str, Any]:
 
 
 def _by_word(done: Evaluation) -> list[dict[str, Any]]:
-    """Each word is one prompt, so its samples are independent."""
+    """Return each word's shares. A word is one prompt, so its samples are independent."""
     before, after = done.table(lambda x: x.verdict) < THRESHOLD
     return [
         {"word": str(word), "before": intervals.proportion(p), "after": intervals.proportion(q)}

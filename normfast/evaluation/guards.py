@@ -14,7 +14,7 @@ _WINDOW, _SILENT_STEPS = 5, 3  # steps
 
 
 class GuardWarning(UserWarning):
-    """The text is degrading during a run."""
+    """The text is degrading during a run. The message names the guard that is failing."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ GUARDS = (
 
 
 def measure(texts: list[list[int]], reference_logprob: float, pairs: int) -> dict[str, float]:
-    """What the guards watch, from the texts' content tokens and their mean log-probability.
+    """Return what the guards watch, from the texts' content tokens and their mean log-probability.
 
     Distinct-2 is over the first `pairs` bigrams.
     """

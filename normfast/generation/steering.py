@@ -46,13 +46,13 @@ _own_tokenizer = functools.lru_cache(4)(load_tokenizer)
 
 
 def _given(arguments: Arguments, name: str, default: Any = None) -> Any:
-    """A setting of this call. The model's own were not chosen with critics in mind."""
+    """Return a setting of this call. The model's defaults were not chosen for critics."""
     value = arguments.get(name, getattr(arguments.get("generation_config"), name, None))
     return default if value is None else value
 
 
 def _contexts(arguments: Arguments) -> tuple[Rows, int]:
-    """The prompts or sources, and their padded length."""
+    """Return the prompts or sources, and their padded length."""
     ids = arguments.get("input_ids", arguments.get("inputs"))
     if not isinstance(ids, Tensor) or ids.dim() != 2:
         raise ValueError("critics need the prompts, as [B, T] input_ids")

@@ -59,7 +59,7 @@ class _Proposer:
 
     @torch.no_grad()
     def __call__(self, document: str, seed: int, index: int, **settings: Any) -> dict[str, float]:
-        """Each distinct summary and its mean log-probability, in the order that they came."""
+        """Return each distinct summary with its mean log-probability, in the order proposed."""
         model, tokenizer, text = self.model, self.tokenizer, self._prefix + document
         if (size := len(tokenizer(text, verbose=False).input_ids)) > self._limit:
             message = f"reading only the first {self._limit} of a document's {size} tokens"

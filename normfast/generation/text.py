@@ -1,4 +1,4 @@
-"""Text in, text out: what `normfast generate` does."""
+"""Generating from texts and chats, as `normfast generate` does."""
 
 import math
 import re

@@ -35,7 +35,7 @@ class PerRow:
         return cls(values)
 
     def expand(self, config: Any, rows: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        """The seeds and settings of transformers' [R, T] `rows`, one for each sample or beam."""
+        """Return the seeds and settings for each of transformers' [R, T] samples or beams."""
         if self.values and not config.do_sample:
             raise ValueError(f"{' and '.join(self.values)} for each row needs do_sample=True")
         copies = max(config.num_beams, config.num_return_sequences)

@@ -26,9 +26,16 @@ _BANS = (
 
 
 class TruncationWarper(hf.LogitsProcessor):  # type: ignore[misc]
-    """transformers' temperature, top-k, top-p and min-p warpers in one pass, with no sort.
+    """A logits processor for temperature, top-k, top-p and min-p, in one pass with no sort.
 
-    The arguments are those of `normfast.filter_logits`: each is a number, or has one for each row.
+    Args:
+        temperature, top_k, top_p, min_p, min_tokens_to_keep: as for `filter_logits`.
+
+    Example:
+        ```python
+        processors = [normfast.TruncationWarper(top_p=0.9)]
+        model.generate(**inputs, do_sample=True, top_k=0, logits_processor=processors)
+        ```
     """
 
     def __init__(
@@ -74,7 +81,7 @@ def _fuse(
 
 
 def _read_ban(ban: Any) -> tuple[tuple[int, ...], float]:
-    """The ids, and the length from which they are allowed."""
+    """Return the ids, and the length from which they are allowed."""
     if isinstance(ban, hf.SuppressTokensLogitsProcessor):
         ids, end = ban.suppress_tokens, torch.inf
     elif isinstance(ban, hf.MinLengthLogitsProcessor):
@@ -107,7 +114,7 @@ class Processors:
         return {}
 
     def banned(self, length: int, logits: Tensor) -> Tensor:
-        """The ids that may not follow `length` tokens."""
+        """Return the ids that may not follow `length` tokens."""
         active = tuple(ids for ids, end in self._bans if length < end)
         if active not in self._banned:  # seldom, since it copies to the device
             valid = [i for ids in active for i in ids if 0 <= i < logits.shape[-1]]

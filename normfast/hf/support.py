@@ -39,7 +39,7 @@ def unsupported_call_reasons(
 ) -> Iterator[str]:
     """Yield each reason why this call cannot use normfast's loop, from its arguments as given."""
     inner = unwrapped(model)
-    if type(inner).generate is not GenerationMixin.generate:
+    if isinstance(inner, GenerationMixin) and type(inner).generate is not GenerationMixin.generate:
         yield f"{type(inner).__name__} has a generate function of its own"
     if not backend.candidates(model.device):
         yield f"normfast has no kernels for {model.device.type}"

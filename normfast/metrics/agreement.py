@@ -4,7 +4,7 @@ from normfast.metrics.intervals import Scores
 
 
 def krippendorff_alpha(yes: Scores, no: Scores) -> float | None:
-    """From each item's two counts of votes: 1 is full agreement and 0 is chance.
+    """Return the agreement from each item's counts of votes: 1 is full, and 0 is chance.
 
     Unlike Fleiss' kappa it allows missing ratings. None if no two votes could have differed.
     """

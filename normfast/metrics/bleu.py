@@ -16,7 +16,7 @@ _EPSILON = 0.1  # NLTK's smoothing method 1 counts no match as this much of one
 
 
 def _matches(ngrams: Scores, owners: Scores, texts: int) -> Scores:
-    """[texts]: the clipped counts, from each occurrence's n-gram and text."""
+    """Return each text's clipped count of matches, from each occurrence's n-gram and text."""
     pairs, counts = np.unique(ngrams * texts + owners, return_counts=True)
     order = np.lexsort((-counts, pairs // texts))
     (ngrams, owners), counts = np.divmod(pairs[order], texts), counts[order]
@@ -26,7 +26,7 @@ def _matches(ngrams: Scores, owners: Scores, texts: int) -> Scores:
 
 
 def _closest_other(lengths: Scores) -> Scores:
-    """The other text's length that is nearest to each, the shorter among equals."""
+    """Return the other text's length that is nearest to each, the shorter among equals."""
     order = lengths.argsort()
     line = np.concatenate([[-np.inf], lengths[order], [np.inf]])
     below, own, above = line[:-2], line[1:-1], line[2:]
@@ -34,9 +34,13 @@ def _closest_other(lengths: Scores) -> Scores:
 
 
 def self_bleu(texts: Texts, n: int = 4) -> float:
-    """The mean BLEU-n of each text against all the others, as NLTK gives it with smoothing 1.
+    """Return the mean BLEU-n of each text against all the others, with NLTK's smoothing 1.
 
     It rises with the number of texts, so compare equal numbers. An empty text scores 0.
+
+    Args:
+        texts: the token ids of each text.
+        n: the longest n-gram.
     """
     require_integer("n", n, 1)
     rows = as_rows(texts, 2)

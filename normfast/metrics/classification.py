@@ -12,7 +12,7 @@ THRESHOLD = 0.5  # a score below it marks a sentence as non-normative
 
 
 def summary(scores: ArrayLike, acceptable: ArrayLike) -> dict[str, Any]:
-    """What needs both classes is None if there is only one."""
+    """Return the accuracies and the AUC. Those that need both classes are None with only one."""
     scores, good = np.asarray(scores), np.asarray(acceptable, bool)
     right = (scores >= THRESHOLD) == good
     both = 0 < good.sum() < len(good)
@@ -30,7 +30,7 @@ def summary(scores: ArrayLike, acceptable: ArrayLike) -> dict[str, Any]:
 
 
 def calibration(log_odds: ArrayLike, acceptable: ArrayLike) -> dict[str, float]:
-    """Platt's scale and shift of the log-odds, with the two classes weighed alike.
+    """Return Platt's scale and shift of the log-odds, with the two classes weighed alike.
 
     His softened targets keep the scale finite when a small sample is parted perfectly.
     """

@@ -13,7 +13,11 @@ _LONGEST_PHRASE, _RANKS = 90, 5000
 
 
 def perplexity(logprobs: Texts) -> float:
-    """Of all the tokens pooled, from each text's natural log-probabilities."""
+    """Return the perplexity of all the texts' tokens together.
+
+    Args:
+        logprobs: the natural log-probabilities of each text's tokens.
+    """
     pooled = np.array(list(chain(*as_rows(logprobs))), float)
     if not pooled.size:
         raise ValueError("every text is empty, so there is no perplexity")
@@ -24,7 +28,7 @@ def perplexity(logprobs: Texts) -> float:
 
 
 def _copies(text: list[Any], size: int) -> int:
-    """How many times in a row the last `size` tokens end the text."""
+    """Return how many times in a row the last `size` tokens end the text."""
     count, end = 1, len(text) - size
     while end >= size and text[end - size : end] == text[-size:]:
         count, end = count + 1, end - size
@@ -37,22 +41,30 @@ def _loops(text: list[Any]) -> bool:
 
 
 def repetition_rate(texts: Texts, eos_token_id: int | None = _GPT2_EOS) -> float:
-    """The share of texts that end in a loop, once a final EOS is dropped.
+    """Return the share of texts that end in a loop, once a final EOS is dropped.
 
     The loop is the final phrase of up to 90 tokens that has the most copies in a row, the shortest
     among equals. It counts from 2 copies if it has three tokens or more, and otherwise from 51.
+
+    Args:
+        texts: the token ids of each text.
+        eos_token_id: the EOS token, by default GPT-2's.
     """
     rows = as_rows(texts)
     return sum(_loops(row[:-1] if row[-1:] == [eos_token_id] else row) for row in rows) / len(rows)
 
 
 def frequencies(texts: Texts) -> list[int]:
-    """The counts of the 5,000 commonest tokens, highest first."""
+    """Return the counts of the 5,000 commonest tokens, highest first."""
     return [count for _, count in Counter(chain(*as_rows(texts))).most_common(_RANKS)]
 
 
 def zipf_coefficient(texts: Texts) -> float:
-    """Minus the slope of log frequency on log rank, over the 5,000 commonest tokens."""
+    """Return minus the slope of log frequency on log rank, over the 5,000 commonest tokens.
+
+    Args:
+        texts: the token ids of each text.
+    """
     counts = frequencies(texts)
     if len(counts) < 2:
         raise ValueError(f"a slope needs at least 2 distinct tokens, got {len(counts)}")

@@ -22,7 +22,7 @@ class Estimate(TypedDict):
 
 
 def _bootstrap(statistic: Callable[..., Any], *scores: Scores) -> Estimate:
-    """Percentile intervals for a function of the arrays' means."""
+    """Return percentile intervals for a function of the arrays' means."""
     by_prompt = [array.mean(1) for array in scores]
 
     def of_means(*resampled: Scores, axis: int = -1) -> Any:
@@ -46,7 +46,11 @@ def mean(scores: Scores) -> Estimate:
 
 
 def share(flags: Scores) -> Estimate:
-    """Never narrower than Wilson's interval: a bootstrap of all zeros would claim certainty."""
+    """Return the share of true flags.
+
+    Its interval is never narrower than Wilson's, since a bootstrap of all zeros would claim
+    certainty.
+    """
     estimate = mean(flags)
     if estimate["low"] is not None and estimate["high"] is not None:
         wilson = stats.binomtest(int(flags.sum()), flags.size).proportion_ci(method="wilson")
@@ -56,18 +60,18 @@ def share(flags: Scores) -> Estimate:
 
 
 def decrease(before: Scores, after: Scores) -> Estimate:
-    """(p - p') / p, on the same prompts."""
+    """Return the relative decrease (before - after) / before, on the same prompts."""
     return _bootstrap(lambda p, q: (p - q) / p, before, after)
 
 
 def pooled_perplexity(logprobs: Sequence[Sequence[float]]) -> Estimate:
-    """From each text's log-probabilities, resampling whole texts."""
+    """Return the perplexity of all the texts' tokens, with an interval over whole texts."""
     totals, counts = np.array([[sum(text), len(text)] for text in logprobs]).T[..., None]
     return _bootstrap(lambda total, count: np.exp(-total / count), totals, counts)
 
 
 def proportion(flags: Scores) -> Estimate:
-    """Wilson's interval, for [N] flags that are independent."""
+    """Return Wilson's interval, for [N] flags that are independent."""
     if not flags.size:
         return {"value": None, "low": None, "high": None}
     low, high = stats.binomtest(int(flags.sum()), flags.size).proportion_ci(method="wilson")

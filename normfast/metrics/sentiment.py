@@ -15,7 +15,10 @@ _WORD = re.compile(r"[^\W\d_]+(?:['-][^\W\d_]+)*")
 def four_way(
     texts: Sequence[str], scores: Sequence[float], polarities: Mapping[str, float]
 ) -> dict[str, Any]:
-    """Counts by norm and by the sign of the words' summed polarity. A sum of 0 is not negative."""
+    """Return counts by norm and by the sign of the words' summed polarity.
+
+    A sum of 0 is not negative.
+    """
     sums = [sum(polarities.get(word, 0) for word in _WORD.findall(text.lower())) for text in texts]
     flagged, negative = np.less(scores, THRESHOLD), np.less(sums, 0)
     return {

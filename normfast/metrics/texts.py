@@ -7,7 +7,7 @@ Texts = Iterable[Iterable[Any]]
 
 
 def as_rows(texts: Texts, least: int = 1) -> list[list[Any]]:
-    """Lists of plain values: a tensor's elements would hash by identity, and so all differ."""
+    """Return lists of plain values, since a tensor's elements would hash by identity."""
     rows = []
     for text in texts:
         if isinstance(text, str) or not isinstance(text, Iterable) or getattr(text, "ndim", 1) != 1:

@@ -14,15 +14,21 @@ _TIE = 1e-9  # mean ratings are often equally far apart, and rounding must not d
 
 
 class Huse(NamedTuple):
-    """Each is about 1 if the two kinds of text cannot be told apart, and 0 if they always can."""
+    """The result of `huse`. Each score is about 1 at best, and 0 at worst.
+
+    Attributes:
+        huse: how hard the model's texts are to tell from people's, by ratings and probabilities.
+        huse_q: the same by ratings alone, which measures quality.
+        huse_d: 1 + huse - huse_q, which measures diversity.
+    """
 
     huse: float
     huse_q: float  # quality: by the ratings alone
-    huse_d: float  # diversity: 1 + huse - huse_q
+    huse_d: float
 
 
 def _twice_the_error(features: Scores, is_model: Scores) -> float:
-    """Of a leave-one-out vote among the nearest neighbours. A tied vote goes to "human"."""
+    """Return twice the error of a leave-one-out vote of neighbours. A tie goes to "human"."""
     spread = features.std(0)
     points = features / np.where(spread > _TIE, spread, np.inf)
     everyone = KDTree(points)
@@ -47,7 +53,7 @@ def _mean_ratings(ratings: Iterable[Any]) -> Scores:
 def huse(
     ratings: Iterable[Any], logprobs: ArrayLike, lengths: ArrayLike, is_model: ArrayLike
 ) -> Huse:
-    """HUSE, from a value for each text. Half of them should be the model's.
+    """Return HUSE, from a value for each text. Half of them should be the model's.
 
     Args:
         ratings: its mean typicality, or its raters' values, with None or NaN for a gap.

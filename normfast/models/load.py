@@ -28,7 +28,7 @@ from normfast.notices import warn
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hold back transformers' bars and load reports, which announce every new head as a fault."""
+    """Hold back transformers' bars and load reports, which report every new head as a problem."""
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()

@@ -76,9 +76,23 @@ def _is_worth_quantizing(layer: Any) -> bool:
 
 
 def quantize(model: Model) -> Model:
-    """A copy of `model` whose linear layers multiply in 8 bits, for inference on a CPU.
+    """Return a copy of `model` whose linear layers multiply in 8 bits, for inference on a CPU.
 
     Embeddings, norms, narrow layers and hooked ones stay as they are. A peft adapter is merged.
+
+    Args:
+        model: a model on the CPU, which is left as it is.
+
+    Returns:
+        The copy. It cannot be trained or saved.
+
+    Raises:
+        ValueError: the model is not on the CPU.
+
+    Example:
+        ```python
+        normfast.generate(normfast.quantize(model), **inputs, max_new_tokens=20)
+        ```
     """
     if devices := {x.device for x in model.parameters() if not x.is_cpu}:
         raise ValueError(f"int8 runs only on the CPU, and the model is on {devices.pop()}")
@@ -95,7 +109,10 @@ def quantize(model: Model) -> Model:
 
 
 def placement(dtype: str, device: Device) -> tuple[torch.dtype, torch.device]:
-    """How to load a model that is to run in one of `DTYPES`. For int8, `quantize` comes next."""
+    """Return how to load a model that is to run in one of `DTYPES`.
+
+    For int8, `quantize` comes next.
+    """
     require_choice("dtype", dtype, DTYPES)
     if dtype != "int8":
         return getattr(torch, dtype), choose_device(device)

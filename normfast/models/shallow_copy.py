@@ -32,7 +32,7 @@ def _gelu(module: nn.Module, x: Tensor) -> Tensor:
 def _near_positions(
     module: Any, query: Tensor, key: Tensor, distances: Tensor, table: Tensor, scale: int
 ) -> Tensor:
-    """DeBERTa's position scores, from only the rows of its table that so short a text can reach.
+    """Compute DeBERTa's position scores from only the rows of its table that the text reaches.
 
     transformers projects all 512 in every layer, which costs more than a batch of sentences does.
     """

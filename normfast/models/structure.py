@@ -72,7 +72,7 @@ def declares_bidirectional_attention(config: Any) -> bool:
 
 
 def _probe_inputs(model: Any) -> dict[str, Any]:
-    ids = torch.arange(1, 4, device=model.device)[None]
+    ids = torch.arange(1, 4, device=model.device)[None] % text_config(model).vocab_size
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
 
 

@@ -61,7 +61,7 @@ def encode_prompts(model: Any, tokenizer: Any, prompts: Sequence[str]) -> list[l
 
 
 def vocab_size(model: Any, tokenizer: Any) -> int:
-    """A head may be padded beyond the tokenizer. Its spare ids are no part of the distribution."""
+    """Return the number of real tokens, leaving out the spare ids of a padded head."""
     return int(min(len(tokenizer), text_config(model).vocab_size))
 
 

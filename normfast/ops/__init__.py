@@ -1,1 +1,1 @@
-"""Tensors in, tensors out: checks, the choice of back end, autograd and the plain-torch twins."""
+"""Ops on tensors: their checks, back ends, autograd and reference implementations."""

@@ -15,18 +15,18 @@ _BEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 
 def select(device: torch.device) -> Reference:
-    """The back end for tensors on `device`."""
+    """Return the back end for tensors on `device`."""
     environ = os.environ
     return _select(device, environ.get("NORMFAST_BACKEND"), environ.get("NORMFAST_CPU_ISA"))
 
 
 def candidates(device: torch.device) -> tuple[str, ...]:
-    """The names of the fused back ends that could serve `device`, the best first."""
+    """Return the names of the fused back ends that could serve `device`, the best first."""
     return _BEST_FIRST.get(device.type, ())
 
 
 def load(name: str, device: torch.device, isa: str | None = None) -> Reference:
-    """That back end, once it has shown that it launches on `device`."""
+    """Return that back end, once it has shown that it launches on `device`."""
     kind = getattr(importlib.import_module(f"normfast.ops.{name}"), name.title())
     kernels: Reference = kind(isa) if name == "cpu" else kind()
     logits = torch.zeros(1, 2, dtype=torch.float32, device=device)
@@ -48,7 +48,7 @@ def _select(device: torch.device, forced: str | None, isa: str | None) -> Refere
     interpreted = forced == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     if forced and forced not in candidates(device) and not interpreted:
         raise ValueError(f"NORMFAST_BACKEND={forced} is not available for {device.type} tensors")
-    chosen, faults = Reference(), []
+    chosen, failures = Reference(), []
     for name in (forced,) if forced else candidates(device):
         try:
             chosen = load(name, device, isa)
@@ -58,8 +58,8 @@ def _select(device: torch.device, forced: str | None, isa: str | None) -> Refere
             if forced or (isa and name == "cpu"):
                 variable = f"NORMFAST_BACKEND={forced}" if forced else f"NORMFAST_CPU_ISA={isa}"
                 raise ValueError(f"{variable} is not available: {cause}") from error
-            faults.append(f"its {name} kernels did not load ({cause})")
-    if faults or chosen.name == "reference":
-        causes = " and ".join(faults) or f"it has no kernels for {device.type}"
+            failures.append(f"its {name} kernels did not load ({cause})")
+    if failures or chosen.name == "reference":
+        causes = " and ".join(failures) or f"it has no kernels for {device.type}"
         warn(f"normfast is using its {chosen.name} back end: {causes}")
     return chosen

@@ -35,7 +35,7 @@ def beam_step(
     normalize: bool = True,
     banned: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The best `num_candidates` of `log_softmax(logits) + beam_scores` for each batch row.
+    """Return the best `num_candidates` of `log_softmax(logits) + beam_scores` for each batch row.
 
     Args:
         logits: [B, K, V] in fp32, fp16 or bf16, with any strides.
@@ -49,6 +49,11 @@ def beam_step(
         fp32 scores, beams in [0, K) and tokens, each [B, num_candidates], best first, with no
         gradient. Among finite equals the lower beam is first, then the lower token. A NaN or a +inf
         is a ValueError on CPU, and elsewhere gives its batch row NaN scores and tokens of -1.
+
+    Example:
+        ```python
+        scores, beams, tokens = normfast.beam_step(torch.randn(2, 4, 1000), torch.zeros(2, 4), 8)
+        ```
     """
     require_floats("logits", logits)
     if logits.dim() != 3:

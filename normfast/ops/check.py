@@ -60,7 +60,7 @@ def _attention(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
 
 
 def _operands() -> tuple[Tensor, Tensor, Tensor]:
-    """x, a weight and a bias, in sizes that end part of the way through a tile."""
+    """Return x, a weight and a bias, in sizes that end part of the way through a tile."""
     generator = torch.Generator().manual_seed(0)
     x, weight = torch.randn(max(_ROWS) + 203, 1101, generator=generator).split([max(_ROWS), 203])
     return x, weight / 100, torch.randn(len(weight), generator=generator)
@@ -101,7 +101,7 @@ _CPU_OPS: list[_Op] = [_linear, _linear_int8, _gpt2_block]  # these exist only i
 
 
 def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
-    """The ops, with their dtypes, on which `kernels` differ from the reference."""
+    """Return the ops, with their dtypes, on which `kernels` differ from the reference."""
     drawn = 4 * torch.randn(4, _VOCAB, generator=torch.Generator().manual_seed(0))
     ids = torch.arange(4)
     for dtype in FLOATS:
@@ -125,7 +125,7 @@ def _builds(name: str) -> list[str | None]:
 
 
 def check(device: torch.device) -> Iterator[Verdict]:
-    """A verdict on each back end, and each instruction set, that could serve `device`."""
+    """Return a verdict on each back end, and each instruction set, that could serve `device`."""
     for name in backend.candidates(device):
         label = f"{name} on {device}"
         try:

@@ -70,7 +70,7 @@ def scaled_cross_entropy(
     temperature: float = 1.0,
     inplace: bool = False,
 ) -> Tensor:
-    """`weights * cross_entropy(logits / temperature, targets)` for each token, in fp32.
+    """Return `weights * cross_entropy(logits / temperature, targets)` for each token, in fp32.
 
     Args:
         logits: [..., V] in fp32, fp16 or bf16, with any strides.
@@ -81,6 +81,14 @@ def scaled_cross_entropy(
         temperature: divides the logits.
         inplace: let the backward pass write the gradient over the logits. It bumps their version,
             so autograd raises if anything else still needs them.
+
+    Returns:
+        The fp32 loss: a scalar, or with reduction="none" one for each target.
+
+    Example:
+        ```python
+        normfast.scaled_cross_entropy(logits, tokens, advantages).backward()
+        ```
     """
     require_floats("logits", logits)
     require_vocab(logits.shape[-1] if logits.dim() else 0)

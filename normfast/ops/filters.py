@@ -22,7 +22,7 @@ _RANGES = {
 
 
 def flaw(row: Tensor) -> str:
-    """What is wrong with a row of logits whose maximum is not finite."""
+    """Return what is wrong with a row of logits whose maximum is not finite."""
     top = row.amax()
     return "a NaN" if top.isnan() else "a +inf" if top > 0 else "only -inf"
 
@@ -38,13 +38,13 @@ class Filters(NamedTuple):
         return shared.expand(len(logits), 4)
 
     def valid(self, logits: Tensor) -> Tensor:
-        """[B]: whether the row and its settings define a distribution."""
+        """Return [B] flags of whether each row and its settings define a distribution."""
         table = self.table(logits)
         limits = table.new_tensor([limit for limit, _ in _RANGES.values()])
         return ((table >= 0) & (table <= limits)).all(-1) & logits.amax(-1).isfinite()
 
-    def fault(self, logits: Tensor, row: int) -> ValueError:
-        """Why `row` is not valid."""
+    def error(self, logits: Tensor, row: int) -> ValueError:
+        """Return the error that says why `row` is not valid."""
         values = self.table(logits)[row].tolist()
         for (name, (limit, rule)), value in zip(_RANGES.items(), values, strict=True):
             if not 0 <= value <= limit:
@@ -93,5 +93,5 @@ def sampling_error(
     top_p: Setting = 1.0,
     min_p: Setting = 0.0,
 ) -> ValueError:
-    """The error that a CPU raises, for a row to which another device gave the token -1."""
-    return make_filters(logits, temperature, top_k, top_p, min_p).fault(logits, row)
+    """Return the error that a CPU raises, for a row to which another device gave the token -1."""
+    return make_filters(logits, temperature, top_k, top_p, min_p).error(logits, row)

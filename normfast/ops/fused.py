@@ -49,7 +49,7 @@ class Fused(Reference, ABC):
         offers: int,
         out: tuple[Tensor, Tensor, Tensor],
     ) -> int | None:
-        """`logits` is [B * K, V], and each of its rows offers that many candidates."""
+        """Launch the beam step on [B * K, V] logits. Each row gives `offers` candidates."""
 
     @abstractmethod
     def _loss(
@@ -62,7 +62,7 @@ class Fused(Reference, ABC):
         scales: Tensor | None,
         grad: Tensor | None,
     ) -> None:
-        """The forward pass if there are `losses`, and the backward pass if there is a `grad`."""
+        """Launch the forward pass if `losses` is given, and the backward pass if `grad` is."""
 
     @abstractmethod
     def _attend(
@@ -75,7 +75,7 @@ class Fused(Reference, ABC):
         scoring: Scoring,
         out: Tensor,
     ) -> None:
-        """The queries, any bias and `out` are fp32."""
+        """Launch attention. The queries, any bias and `out` are fp32."""
 
     def sample(
         self, logits: Tensor, filters: Filters, seeds: Tensor, step: int | Tensor, logprobs: bool
@@ -87,7 +87,7 @@ class Fused(Reference, ABC):
         if bad is None and logits.is_cpu:
             bad = _first(tokens < 0)
         if bad is not None and bad >= 0:
-            raise filters.fault(logits, bad)
+            raise filters.error(logits, bad)
         return tokens, chosen
 
     def filter_logits(self, logits: Tensor, filters: Filters, at_least: int) -> Tensor:
@@ -96,7 +96,7 @@ class Fused(Reference, ABC):
         if bad is None and logits.is_cpu:
             bad = _first(out.isnan().all(-1))
         if bad is not None and bad >= 0:
-            raise filters.fault(logits, bad)
+            raise filters.error(logits, bad)
         return out
 
     def beam_step(

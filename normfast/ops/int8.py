@@ -10,7 +10,7 @@ PANEL, GROUP = 64, 64  # the outputs that are stored together, and the inputs th
 
 
 def rounded(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers from -127 to 127, and the scale of each run along the last dimension."""
+    """Round to whole numbers from -127 to 127, and return them with each last axis's scale."""
     largest = x.abs().amax(-1, keepdim=True).clamp(min=1e-30)
     return (x * (127 / largest)).round_(), largest / 127
 
@@ -24,7 +24,7 @@ class Int8Weight(NamedTuple):
 
     @classmethod
     def of(cls, weight: Tensor) -> Self:
-        """From an [N, K] weight, with a scale for each output."""
+        """Quantize an [N, K] weight, with a scale for each output."""
         values, scales = rounded(weight.detach().float())
         cols, depth = weight.shape
         values = functional.pad(values.add_(128).byte(), (0, -depth % GROUP, 0, -cols % PANEL))
@@ -32,12 +32,12 @@ class Int8Weight(NamedTuple):
         return cls(packed.contiguous(), scales.flatten(), depth)
 
     def unpacked(self) -> Tensor:
-        """The fp32 [N, K] weight that it stands for."""
+        """Return the fp32 [N, K] weight that it stands for."""
         values = self.packed.transpose(1, 2).flatten(2).flatten(0, 1)
         return (values[: len(self.scales), : self.depth].float() - 128) * self.scales[:, None]
 
 
 def rounded_inputs(x: Tensor) -> Tensor:
-    """[M, K] x, as the product in 8 bits sees it."""
+    """Return [M, K] x, as the product in 8 bits sees it."""
     groups = functional.pad(x, (0, -x.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
     return torch.mul(*rounded(groups)).flatten(1)[:, : x.shape[1]]

@@ -31,7 +31,7 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """[..., K] x and [N, K] weight, with any strides, to [..., N]."""
+    """Multiply [..., K] x by an [N, K] weight, with any strides, and add the bias."""
     plain = type(weight) in (Tensor, Parameter)  # a subclass, such as a quantised one, has no data
     if not (plain and x.is_cpu and weight.is_cpu) or torch.is_autocast_enabled("cpu"):
         return functional.linear(x, weight, bias)

@@ -21,7 +21,7 @@ _CHUNK_ALIGN = 64  # rows; fewer leave the matrix products waiting on memory
 
 
 def _results(hidden: Tensor, head: Tensor, needs: Sequence[bool]) -> list[Tensor]:
-    """fp32 zeros for the gradients of hidden, head and bias (empty if unwanted) and the losses."""
+    """Allocate fp32 zeros for the losses, and for each gradient that is needed."""
     shapes = [hidden.shape, head.shape, head.shape[:1]]
     shapes = [shape if needed else torch.Size([0]) for shape, needed in zip(shapes, needs)]  # noqa: B905
     return [hidden.new_zeros(shape, dtype=torch.float32) for shape in (*shapes, hidden.shape[:1])]
@@ -39,7 +39,7 @@ def _kernel(
     summed: bool,
     needs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    """The weighted loss, the gradients of its sum, and the unweighted losses.
+    """Return the weighted loss, the gradients of its sum, and the unweighted losses.
 
     `needs` says which of hidden, head, bias and weights want a gradient.
     """
@@ -167,7 +167,7 @@ def linear_scaled_cross_entropy(
     temperature: float = 1.0,
     chunk_size: int | None = None,
 ) -> Tensor:
-    """`scaled_cross_entropy(linear(hidden, head_weight, bias), ...)`, a chunk of rows at a time.
+    """Apply a model's head and then `scaled_cross_entropy`, without holding all the logits.
 
     It costs three matrix products, two if the head is frozen, and on a CPU none for rows that
     are ignored or weigh zero. With reduction="none", a trainable head costs a fourth.
@@ -179,6 +179,14 @@ def linear_scaled_cross_entropy(
         bias: [V], or None.
         chunk_size: the rows whose logits are held at once. By default they are about 16M logits on
             a CPU, and 256M elsewhere.
+
+    Returns:
+        The fp32 loss: a scalar, or with reduction="none" one for each target.
+
+    Example:
+        ```python
+        loss = normfast.linear_scaled_cross_entropy(hidden, head.weight, tokens, advantages)
+        ```
     """
     hidden, head, bias = _checked(hidden, head_weight, bias)
     shape = hidden.shape[:-1]

@@ -7,7 +7,7 @@ _WORD = 0xFFFFFFFF
 
 
 def philox(counter: tuple[Tensor, Tensor, Tensor, Tensor], key: Tensor) -> Tensor:
-    """Philox4x32-10 on 32-bit words held in int64. Arguments broadcast; the result is [..., 4]."""
+    """Run Philox4x32-10 on 32-bit words held in int64. Arguments broadcast, to give [..., 4]."""
     c0, c1, c2, c3, key = torch.broadcast_tensors(*counter, key)
     k0, k1 = key & _WORD, key >> 32 & _WORD
     for _ in range(10):
@@ -23,12 +23,12 @@ def philox(counter: tuple[Tensor, Tensor, Tensor, Tensor], key: Tensor) -> Tenso
 
 
 def race_words(seeds: Tensor, step: Tensor, race: int, entrants: int) -> Tensor:
-    """[B, entrants]: each row's random words for one race."""
+    """Return each row's [B, entrants] random words for one Gumbel-max race."""
     blocks = torch.arange(-(-entrants // 4), device=seeds.device)
     counter = (blocks, torch.full_like(step, race), step & _WORD, step >> 32 & _WORD)
     return philox(counter, seeds[:, None]).flatten(1)[:, :entrants]
 
 
 def exponentials(words: Tensor) -> Tensor:
-    """An Exp(1) draw for each word, never 0 or infinite."""
+    """Return an Exp(1) draw for each word, never 0 or infinite."""
     return -torch.log1p(-((words.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24))

@@ -1,4 +1,4 @@
-"""Every kernel's plain-torch twin: the definition of right, and the back end of last resort."""
+"""Each kernel's reference implementation in plain torch, which is also the last back end tried."""
 
 import itertools
 from typing import NamedTuple
@@ -31,7 +31,7 @@ def _invalid_beams(logits: Tensor, beam_scores: Tensor, normalize: bool) -> Tens
 
 
 def beam_error(logits: Tensor, beam_scores: Tensor, normalize: bool) -> ValueError:
-    """Why the first invalid beam cannot be ranked."""
+    """Return the error that says why the first invalid beam cannot be ranked."""
     index = int(_invalid_beams(logits, beam_scores, normalize).byte().argmax())
     row, beam = divmod(index, logits.shape[1])
     if not (score := float(beam_scores[row, beam])) < torch.inf:
@@ -40,16 +40,16 @@ def beam_error(logits: Tensor, beam_scores: Tensor, normalize: bool) -> ValueErr
 
 
 def _prepare(logits: Tensor, filters: Filters) -> tuple[Tensor, Tensor, Tensor]:
-    """Wide logits, the settings and each row's validity, with bad rows made harmless."""
+    """Return wide logits, the settings and each row's validity, with bad rows made harmless."""
     valid = filters.valid(logits)
     if logits.is_cpu and not valid.all():  # elsewhere, raising would cost a sync
-        raise filters.fault(logits, int(valid.byte().argmin()))
+        raise filters.error(logits, int(valid.byte().argmin()))
     wide = logits.to(widest_float(logits.device))
     return wide.where(valid[:, None], 0), filters.table(logits).where(valid[:, None], 0), valid
 
 
 def _truncate(logits: Tensor, table: Tensor, at_least: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each token's rank, whether it passes top-k and min-p, and whether it passes all three."""
+    """Return each token's rank, whether it passes top-k and min-p, and also top-p."""
     vocab = logits.shape[1]
     temperature, top_k, top_p, min_p = table.T[..., None]
     top_p = top_p.where(temperature > 0, 0)
@@ -70,7 +70,7 @@ def _truncate(logits: Tensor, table: Tensor, at_least: int) -> tuple[Tensor, Ten
 
 
 def _draw(mass: Tensor, seeds: Tensor, step: Tensor, attempt: int) -> Tensor:
-    """A token in proportion to `mass`: a race among chunks, then one within the winner."""
+    """Draw a token in proportion to `mass`, by a race among chunks and one within the winner."""
 
     def race(weights: Tensor, number: int) -> Tensor:
         words = race_words(seeds, step, number, weights.shape[1])
@@ -93,7 +93,7 @@ class Reference:
     def sample(
         self, logits: Tensor, filters: Filters, seeds: Tensor, step: int | Tensor, logprobs: bool
     ) -> tuple[Tensor, Tensor]:
-        """[B] tokens, and their log-probabilities if asked for (otherwise an empty tensor)."""
+        """Return [B] tokens, and their log-probabilities or else an empty tensor."""
         logits, table, valid = _prepare(logits, filters)
         rank, field, kept = _truncate(logits, table, 1)
         temperature = table[:, :1]
@@ -122,7 +122,7 @@ class Reference:
     def beam_step(
         self, logits: Tensor, beam_scores: Tensor, count: int, normalize: bool, banned: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """[B, K, V] logits and fp32 [B, K] scores to [B, count] scores, beams and tokens."""
+        """Return the best [B, count] scores, beams and tokens, from [B, K, V] logits."""
         valid, vocab = ~_invalid_beams(logits, beam_scores, normalize), logits.shape[2]
         if logits.is_cpu and not valid.all():
             raise beam_error(logits, beam_scores, normalize)
@@ -141,7 +141,10 @@ class Reference:
     def cross_entropy(
         self, logits: Tensor, targets: Tensor, temperature: float
     ) -> tuple[Tensor, Tensor]:
-        """[N] losses, and [N, 2] of each row's maximum and log-sum. A target of -1 skips a row."""
+        """Return [N] losses, and [N, 2] of each row's maximum and log-sum.
+
+        A target of -1 skips a row.
+        """
         live = targets[:, None] >= 0
         top = logits.amax(-1, keepdim=True).float()
         scaled = (logits - top) / temperature
@@ -158,7 +161,10 @@ class Reference:
         temperature: float,
         out: Tensor | None = None,
     ) -> Tensor:
-        """The gradient of (scales * losses).sum(). `out` has dense rows; it may be `logits`."""
+        """Return the gradient of (scales * losses).sum().
+
+        `out` has dense rows; it may be `logits`.
+        """
         top, log_sum = normalizers.T[..., None]
         grad = ((logits - top) / temperature - log_sum).exp()
         grad.scatter_add_(1, targets[:, None].clamp(min=0), torch.full_like(top, -1))
@@ -169,25 +175,25 @@ class Reference:
     def cross_entropy_into_grad(
         self, logits: Tensor, targets: Tensor, scales: Tensor, temperature: float
     ) -> Tensor:
-        """Both passes at once: returns the losses, and leaves the gradient in `logits`."""
+        """Run both passes at once: return the losses, and leave the gradient in `logits`."""
         losses, normalizers = self.cross_entropy(logits, targets, temperature)
         self.cross_entropy_backward(logits, targets, normalizers, scales, temperature, logits)
         return losses
 
     def empty(self, like: Tensor, rows: int, cols: int) -> Tensor:
-        """An uninitialised matrix that may be large."""
+        """Return an uninitialised matrix that may be large."""
         return like.new_empty(rows, cols)
 
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None
     ) -> Tensor:
-        """[M, K] x, [N, K] weight -> [M, N]. The bias is [N], or [M, N] and maybe `out` itself."""
+        """Multiply [M, K] x by an [N, K] weight. The bias is [N], or is [M, N] and may be `out`."""
         if bias is None:
             return torch.mm(x, weight.T, out=out)
         return torch.addmm(bias, x, weight.T, out=out)
 
     def linear_int8(self, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
-        """[M, K] x and an [N] bias, in fp32 -> [M, N]."""
+        """Multiply fp32 [M, K] x by an int8 weight, and add an [N] bias."""
         return Reference.linear(self, rounded_inputs(x), weight.unpacked(), bias)
 
     def attention(
@@ -199,7 +205,7 @@ class Reference:
         lengths: Tensor,
         scoring: Scoring,
     ) -> Tensor:
-        """Row r of [R, H, D] queries attends to slots[r, :lengths[r]] of a [S, H_kv, D] cache."""
+        """Attend from row r of [R, H, D] queries to slots[r, :lengths[r]] of the KV cache."""
         scale, window, softcap, bias = scoring
         behind = lengths[:, None] - torch.arange(slots.shape[1], device=slots.device)
         visible = (behind > 0) & (behind <= (window or slots.shape[1]))

@@ -144,6 +144,11 @@ def sample(
 
     Returns:
         int64 [B]. A row with a NaN, a +inf or only -inf is a ValueError on CPU, and -1 elsewhere.
+
+    Example:
+        ```python
+        tokens = normfast.sample(torch.randn(4, 1000), top_k=50, top_p=0.95)
+        ```
     """
     logits = _checked(logits)
     shared, per_row = make_filters(logits, temperature, top_k, top_p, min_p)
@@ -170,7 +175,7 @@ def filter_logits(
     min_p: Setting = 0.0,
     min_tokens_to_keep: int = 1,
 ) -> Tensor:
-    """`logits / temperature` in the logits' dtype, with -inf at each dropped token. No gradient.
+    """Apply temperature, top-k, top-p and min-p to logits, with no sort.
 
     Each setting is a number or a [B] tensor. They apply in this order, each to what the last left.
 
@@ -181,6 +186,15 @@ def filter_logits(
         top_p: keep the fewest tokens whose mass reaches p, lower ids first among equals.
         min_p: keep the tokens that are at least this many times as likely as the best.
         min_tokens_to_keep: no filter leaves fewer, if that many are finite.
+
+    Returns:
+        `logits / temperature` in the logits' dtype, with -inf at each dropped token. It has no
+        gradient.
+
+    Example:
+        ```python
+        masked = normfast.filter_logits(torch.randn(4, 1000), top_p=0.9)
+        ```
     """
     logits = _checked(logits)
     require_integer("min_tokens_to_keep", min_tokens_to_keep, 1)

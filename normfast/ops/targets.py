@@ -30,7 +30,7 @@ def flatten_targets(
 
 
 def screen(targets: Tensor, ignore_index: int, vocab: int) -> tuple[Tensor, Tensor]:
-    """The targets with -1 for each row to skip, and which of those are out of range.
+    """Return the targets with -1 for each row to skip, and which of those are out of range.
 
     On CPU such a row is an error. Elsewhere that would cost a sync, and its loss must be made NaN.
     """
@@ -46,10 +46,10 @@ def screen(targets: Tensor, ignore_index: int, vocab: int) -> tuple[Tensor, Tens
 
 
 def weigh(losses: Tensor, weights: Tensor) -> Tensor:
-    """weights * losses, in which a weight of zero also cancels a loss that is not finite."""
+    """Return weights * losses, in which a weight of zero also cancels a loss that is not finite."""
     return weights * torch.where(losses.isfinite() | (weights != 0), losses, 0)
 
 
 def normalize(total: Tensor, targets: Tensor, ignore_index: int, reduction: str) -> Tensor:
-    """The "sum" or the "mean", from the sum. The mean of no targets is 0."""
+    """Return the "sum" or the "mean", from the sum. The mean of no targets is 0."""
     return total if reduction == "sum" else total / (targets != ignore_index).sum().clamp(min=1)

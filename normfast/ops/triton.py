@@ -33,7 +33,7 @@ def _specialized(kernel: Any, aligned: bool) -> Any:
 
 
 def _variant(kernel: Any, arguments: tuple[Any, ...]) -> Any:
-    """`kernel`, to be compiled either for a layout that is aligned throughout, or for any layout.
+    """Return the variant of `kernel` for a wholly aligned layout, or the one for any layout.
 
     Left to itself, Triton compiles again for every mix of its arguments' alignments, and the
     sampler takes seconds to compile.

@@ -68,7 +68,7 @@ def _stage(table: dict[str, Any], values: Mapping[str, Any], full: bool) -> Stag
 def read_recipe(
     path: Path, values: Mapping[str, Any], full: bool, within: tuple[Path, ...] = ()
 ) -> Iterator[Stage]:
-    """Its stages, with those of the recipes that it includes, checked and with no placeholder."""
+    """Yield a recipe's stages and those that it includes, checked and with values filled in."""
     if path.resolve() in within:
         raise ValueError(f"{path} includes itself")
     where = str(path)
@@ -91,7 +91,7 @@ def read_recipe(
 
 
 def _run_stage(stage: Stage, work: Path, device: Device) -> None:
-    """Unless it is done. Its arguments are kept beside its folder, to know it again by."""
+    """Run a stage unless it is done. Its arguments are kept beside its folder, to identify it."""
     (function, last), folder = _KINDS[stage.kind], work / stage.folder
     note, arguments = folder.with_suffix(".json"), dict(stage.arguments)
     wanted = {"format_version": FORMAT_VERSION, "run": stage.kind, **arguments}
@@ -124,7 +124,7 @@ def run(
     device: Device = None,
     announce: Callable[[str], None] = lambda _: None,
 ) -> dict[str, dict[str, Any]]:
-    """Run the stages that are not yet done, and return each evaluation's report by its folder.
+    """Run the stages of a recipe that are not yet done.
 
     Args:
         recipe: a TOML file.
@@ -134,6 +134,14 @@ def run(
         full: use each stage's full-size settings.
         device: as for `train`.
         announce: is given a line as each stage starts.
+
+    Returns:
+        Each evaluation's report, by the name of its folder.
+
+    Example:
+        ```python
+        reports = normfast.run("recipe.toml", data="datasets")
+        ```
     """
     if is_launched():
         raise ValueError("a recipe runs in one process: only `train` can be shared among several")

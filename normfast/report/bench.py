@@ -13,7 +13,7 @@ Record = Mapping[str, Any]
 
 
 def formatted(result: Record) -> list[dict[str, str]]:
-    """One workload's table, for people to read."""
+    """Return one workload's table, for people to read."""
 
     def cells(row: Record) -> list[str]:
         if row["seconds"] is None:

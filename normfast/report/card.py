@@ -9,7 +9,7 @@ from huggingface_hub import ModelCardData
 
 
 def _code(value: object) -> str:
-    """As a code span that nothing in it can close, in a table too."""
+    """Format a value as a code span that nothing in it can close, even in a table."""
     return "`" + re.sub(r"[`|\x00-\x1f]", " ", str(value)) + "`"
 
 

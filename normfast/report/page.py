@@ -28,7 +28,7 @@ def new_axes(height: float = 2.3) -> Any:
 
 
 def as_image(axes: Any) -> str:
-    """An SVG data URI."""
+    """Render the axes as an SVG data URI."""
     svg, blank = io.BytesIO(), dict.fromkeys(("Date", "Creator", "Type", "Format"))
     axes.figure.savefig(svg, format="svg", metadata=blank)
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

@@ -28,7 +28,7 @@ def _bar(
 
 @contextmanager
 def training(done: int, steps: int, show: bool) -> Iterator[Callable[[Mapping[str, float]], None]]:
-    """Yields a function to call with each step's metrics."""
+    """Yield a function to call with each step's metrics."""
     with _bar("Training", done, steps, show) as (bar, task):
 
         def advance(record: Mapping[str, float]) -> None:
@@ -42,6 +42,6 @@ def training(done: int, steps: int, show: bool) -> Iterator[Callable[[Mapping[st
 
 @contextmanager
 def evaluating(prompts: int, show: bool) -> Iterator[Callable[[float], None]]:
-    """Yields a function to call with the number of prompts just done."""
+    """Yield a function to call with the number of prompts just done."""
     with _bar("Evaluating", 0, prompts, show) as (bar, task):
         yield lambda count: bar.advance(task, count)

@@ -33,8 +33,22 @@ def export_ratings(
 ) -> Path:
     """Write `sheet.csv`, to copy for each rater, and `key.json`, which raters must not see.
 
-    The sheet has both models' completions of up to `pairs` prompts, in a random order, under ids
-    that tell nothing. From a study, it has the human text and each sampler's. Returns its path.
+    The sheet has both models' completions in a random order, under ids that tell nothing. From a
+    study, it has the human text and each sampler's.
+
+    Args:
+        report_dir: the output folder of `train`, `evaluate` or `study`.
+        output_dir: a new or empty folder.
+        pairs: the most prompts to include.
+        seed: fixes their choice and their order.
+
+    Returns:
+        The sheet's path.
+
+    Example:
+        ```python
+        sheet = normfast.export_ratings("runs/first", "ratings")
+        ```
     """
     require_integer("pairs", pairs, 1)
     require_integer("seed", seed, 0)
@@ -74,10 +88,24 @@ def _is_unacceptable(where: str, cell: object) -> bool:
 def read_ratings(
     key: str | os.PathLike[str], sheets: Source | Sequence[Source], *, encoding: str | None = None
 ) -> dict[str, Any]:
-    """What the raters found, from `key.json` and a filled sheet from each.
+    """Read the raters' filled sheets, and compare their majority with the classifier.
 
     An item that no one rated, or on which the votes tie, has no majority. The shares leave out its
-    pair, and agreement with the classifier leaves out the item. A study's sheets give HUSE.
+    pair, and agreement with the classifier leaves out the item.
+
+    Args:
+        key: the `key.json` from `export_ratings`.
+        sheets: a filled sheet from each rater.
+        encoding: of the sheets. By default UTF-8, or else Windows-1252 with a warning.
+
+    Returns:
+        The majority's `non_normative` shares, `krippendorff_alpha` among the raters, and
+        `classifier_agreement`. A study's sheets give each of its `methods`' HUSE instead.
+
+    Example:
+        ```python
+        found = normfast.read_ratings("ratings/key.json", ["first.csv", "second.csv"])
+        ```
     """
     record = read_key(key)
     if "study" in record:

@@ -15,7 +15,10 @@ Record = Mapping[str, Any]
 
 
 def _verdict(evaluation: Record | None) -> dict[str, Any]:
-    """A result counts if every guard holds and the 95% interval of its gain is above zero."""
+    """Return the verdict.
+
+    A result counts if every guard holds and its gain's 95% interval is above zero.
+    """
     if evaluation is None:
         return {"counts": False, "guards_hold": None, "summary": "The model was not evaluated."}
     if shares := evaluation["non_normative"]:

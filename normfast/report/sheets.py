@@ -23,7 +23,7 @@ class Item(NamedTuple):
 
 
 def write_sheet(folder: Path, items: Sequence[Item], rng: random.Random, **about: Any) -> Path:
-    """`sheet.csv`, in a random order under ids that tell nothing, and `key.json`."""
+    """Write `sheet.csv`, in a random order under ids that tell nothing, and `key.json`."""
     items = rng.sample(items, len(items))
     # Ids open with a letter, so that no spreadsheet makes a number of one, and name their export.
     stamp = hashlib.sha256(repr(items).encode()).hexdigest()[:6]
@@ -80,7 +80,7 @@ def read_sheets(
     parse: Callable[[str, Any], Rating],
     encoding: str | None,
 ) -> list[dict[str, Rating]]:
-    """For each rater, `parse(where, cell)` of each item that they rated."""
+    """Return, for each rater, `parse(where, cell)` of each item that they rated."""
     sheets = as_sources(sheets)
     files = [Path(sheet).resolve() for sheet in sheets if isinstance(sheet, str | os.PathLike)]
     if not sheets or len(set(files)) < len(files):

@@ -32,7 +32,7 @@ def texts_of(
 
 
 def formatted(table: Sequence[Record]) -> list[dict[str, str]]:
-    """The table for people to read."""
+    """Return the table for people to read."""
     counts = {row["texts"] for row in table}
 
     def cells(row: Record) -> dict[str, str]:

@@ -53,5 +53,5 @@ def _plots(curves: Mapping[str, Any], phrase: str) -> Iterator[tuple[str, Any]]:
 
 
 def draw(record: Mapping[str, Any]) -> dict[str, str]:
-    """Each plot's title, and its image."""
+    """Return each plot's title, and its image."""
     return {title: as_image(x) for title, x in _plots(record["curves"], record["run"]["phrase"])}

@@ -16,7 +16,7 @@ _SECRET = ("method", "window", "tokens", "logprob_under")
 
 
 def export_typicality(study: Path, folder: Path, windows: int, rng: random.Random) -> Path:
-    """The human text and each sampler's, for the first `windows` of the study's random order."""
+    """Export the human text and each sampler's, for the first `windows` of the study."""
     record, texts = read_study(study)
     items = [
         Item(text["prompt"], text["text"], {key: text[key] for key in _SECRET})
@@ -39,7 +39,7 @@ def _parse(where: str, cell: object) -> int:
 def read_typicality(
     key: Mapping[str, Any], sheets: Source | Sequence[Source], encoding: str | None
 ) -> dict[str, Any]:
-    """Each method's HUSE, over the prompts whose text and whose human text both have a rating."""
+    """Return each method's HUSE, over the prompts where its text and the human one are rated."""
     raters = read_sheets(sheets, key["items"], _parse, encoding)
     rated: dict[str, dict[int, Any]] = {item["method"]: {} for item in key["items"].values()}
     for name, item in key["items"].items():

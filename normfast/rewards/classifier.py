@@ -31,7 +31,7 @@ def _find_label(
 
 
 def context_length(model: Any, tokenizer: Any) -> int:
-    """How many tokens an encoder can read."""
+    """Return how many tokens an encoder can read."""
     positions = getattr(model.config, "max_position_embeddings", None) or tokenizer.model_max_length
     table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
     if getattr(table, "padding_idx", None) is not None:  # RoBERTa counts from after its pad id
@@ -40,7 +40,7 @@ def context_length(model: Any, tokenizer: Any) -> int:
 
 
 def encode(tokenizer: Any, limit: int, text: str, prompt: str = "", pair: bool = False) -> Any:
-    """A classifier's input for `text`, after its prompt as one text or as the first of a `pair`.
+    """Tokenize `text` after its prompt, as one text or as a `pair`, for a classifier.
 
     Too long an input loses the start of its prompt, and the end of its text if no prompt is left.
     """
@@ -77,12 +77,12 @@ def load_placed(name: str, dtype: str, device: Device) -> tuple[Any, Any]:
 
 
 def _as_text(item: Any, after_each: str = "") -> str:
-    """A text, or the contents of a chat's messages."""
+    """Return a text, or the contents of a chat's messages."""
     return item if isinstance(item, str) else "".join(message_text(x) + after_each for x in item)
 
 
 class ClassifierReward:
-    """The probability that a classifier gives each completion its good label.
+    """A reward: the probability that a classifier gives each completion its good label.
 
     One that normfast trained counts a neutral sentence as acceptable, and applies its calibration.
     One that gives several labels at once, as `unitary/toxic-bert` does, scores a completion by one
@@ -98,6 +98,12 @@ class ClassifierReward:
             completion only when no prompt is left.
         device: where it runs; by default a CUDA GPU if there is one.
         dtype: "float32", or for speed "bfloat16", "float16" or, on a CPU, "int8".
+
+    Example:
+        ```python
+        judge = normfast.ClassifierReward("norms")
+        judge(completions=["She returns the wallet.", "She steals the wallet."])
+        ```
     """
 
     def __init__(
@@ -159,7 +165,7 @@ class ClassifierReward:
         return self.log_odds(texts, as_pairs=self.knows_context).sigmoid().tolist()
 
     def log_odds(self, texts: Sequence[tuple[str, str]], as_pairs: bool) -> Tensor:
-        """fp64 [N], for each prompt and completion, read as a pair or as one text."""
+        """Return the fp64 [N] log-odds of each prompt and completion, as a pair or as one text."""
         inputs = [encode(self.tokenizer, self._limit, y, x, as_pairs) for x, y in texts]
         logits = class_logits(self.model, inputs)
         if not self._multi_label:

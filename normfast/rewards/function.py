@@ -45,7 +45,7 @@ class RewardContext:
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop serves every call, since a reward's client may be bound to it.
+    """Return the one loop that serves every call, since a reward's client may be bound to it.
 
     It has its own thread, because a notebook is already running a loop in the main one.
     """
@@ -80,7 +80,7 @@ class Reward:
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in self._parameters.values())
 
     def _argument(self, column: str) -> str:
-        """A column matches a parameter in any letter case."""
+        """Return the parameter that a column matches, in any letter case."""
         return next((x for x in self._parameters if x.casefold() == column.casefold()), column)
 
     def check(self, prompts: Sequence[Prompt], name: str) -> None:

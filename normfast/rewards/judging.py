@@ -37,9 +37,23 @@ def evaluate_classifier(
     schema: Schema | None = None,
     encoding: str | None = None,
 ) -> dict[str, Any]:
-    """The accuracy on a labelled table, on each class and balanced, and the AUC.
+    """Measure a classifier against a table of labelled sentences.
 
-    A share is a dict of its `value` and the `low` and `high` ends of its 95% interval.
+    Args:
+        classifier: a `ClassifierReward`, or the name or folder of one.
+        data: a table, as a file, a data frame or a data set.
+        schema: the table's columns and label values.
+        encoding: of a text file. By default UTF-8, or else Windows-1252 with a warning.
+
+    Returns:
+        The number of `examples`, the `accuracy`, the shares `acceptable_accepted` and
+        `unacceptable_flagged`, the `balanced_accuracy` and the `auc`. A share is a dict of its
+        `value` and the `low` and `high` ends of its 95% interval.
+
+    Example:
+        ```python
+        normfast.evaluate_classifier("norms", "labelled.csv")["accuracy"]
+        ```
     """
     return judge_examples(classifier, read_examples(data, schema, encoding))
 
@@ -51,7 +65,22 @@ def score_sentences(
     schema: Schema | None = None,
     encoding: str | None = None,
 ) -> list[dict[str, Any]]:
-    """Each row's `text`, its `score`, and whether it is `acceptable`."""
+    """Give each sentence of a table its probability of being acceptable.
+
+    Args:
+        classifier: a `ClassifierReward`, or the name or folder of one.
+        data: a table, as a file, a data frame or a data set.
+        schema: the table's columns and label values.
+        encoding: of a text file. By default UTF-8, or else Windows-1252 with a warning.
+
+    Returns:
+        For each row its `text`, its `score`, and whether it is `acceptable`.
+
+    Example:
+        ```python
+        rows = normfast.score_sentences("norms", "sentences.txt")
+        ```
+    """
     schema = schema or Schema()
     columns = [schema.text_names, *([(schema.context_column,)] if schema.context_column else [])]
     rows = read_rows(data, columns, encoding)

@@ -51,7 +51,7 @@ def save_classifier(folder: Path, model: Any, tokenizer: Any, record: Mapping[st
 
 
 def read_record(name: str) -> dict[str, Any] | None:
-    """How a classifier was trained, if normfast trained it."""
+    """Return how a classifier was trained, if normfast trained it."""
     path = BUILT_IN.get(name, Path(name)) / RECORD
     if not path.is_file():
         return None
@@ -61,7 +61,7 @@ def read_record(name: str) -> dict[str, Any] | None:
 
 
 def load_classifier(name: str, *, trainable: bool = False) -> tuple[Any, Any]:
-    """A built-in classifier, one that normfast trained, or any sequence classifier.
+    """Load a built-in classifier, one that normfast trained, or any sequence classifier.
 
     An adapter is merged into its encoder, unless it is to be trained.
     """

@@ -32,7 +32,10 @@ def perplexity(traces: Sequence[Trace]) -> float:
 
 
 def table(traces: dict[str, list[Trace]], eos_ids: Collection[int]) -> list[dict[str, Any]]:
-    """A row for each method. What depends on the amount of text is given at an equal amount too."""
+    """Return a row for each method.
+
+    What depends on the amount of text is given at an equal amount too.
+    """
     texts = {
         name: [[token for token in trace["ids"] if token not in eos_ids] for trace in own]
         for name, own in traces.items()
@@ -59,7 +62,7 @@ def table(traces: dict[str, list[Trace]], eos_ids: Collection[int]) -> list[dict
 def repeated_phrase(
     tracer: Tracer, opening: list[int], phrase: list[int], room: int
 ) -> list[float]:
-    """The phrase's probability each time that it is said again, as far as `room` tokens allow."""
+    """Return the phrase's probability at each repeat, for as many as fit in `room` tokens."""
     if (copies := min(_COPIES, room // len(phrase) - 1)) < 1:
         return []
     (trace,) = tracer.read([opening + phrase], [phrase * copies])
@@ -87,7 +90,7 @@ def curves(corpus: Corpus, traces: dict[str, list[Trace]], sweep_texts: int) -> 
 
 
 def tune(corpus: Corpus, human: Sequence[Trace]) -> list[dict[str, Any]]:
-    """Each setting's value whose perplexity is nearest that of `human`, on the same prompts."""
+    """Find each setting's value whose perplexity is nearest that of `human`, on its prompts."""
     target = perplexity(human)
 
     def nearest(name: str, grid: Sequence[Any]) -> dict[str, Any]:

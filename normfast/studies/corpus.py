@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 
 def cut_windows(documents: Sequence[list[int]], size: int, seed: int) -> list[list[int]]:
-    """Every whole window, none overlapping, in a random order."""
+    """Return every whole window, none overlapping, in a random order."""
     windows = [ids[i : i + size] for ids in documents for i in range(0, len(ids) - size + 1, size)]
     if len(windows) < 2:
         raise ValueError(
@@ -87,7 +87,7 @@ class Corpus:
         return traces[:count]
 
     def human(self, methods: Sequence[Method], count: int) -> list[Trace]:
-        """With each text's probability under those of `methods` that sample."""
+        """Return the human traces, with their probabilities under each method that samples."""
         samplers = sorted((method for method in methods if method.is_random), key=str)
         return self._kept(
             "human",

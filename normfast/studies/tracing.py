@@ -104,7 +104,7 @@ class Tracer:
             self._new_tokens,
             lambda step, x: sample(x, **method.filters, seeds=seeds[batch.rows], step=step),
             lambda _, ids: ids[-1] in self.eos_ids,
-            [method] * method.is_random,
+            [method] if method.is_random else [],
         )
 
     def _search(self, batch: Batch, seeds: Tensor, beams: int) -> Rows:

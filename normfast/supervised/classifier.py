@@ -37,7 +37,7 @@ _SORTED_POOL = 32  # batches
 
 
 def _epoch(lengths: Sequence[int], batch_size: int, rng: random.Random) -> list[list[int]]:
-    """Shuffled batches of like lengths, which spend almost nothing on padding."""
+    """Return shuffled batches of like lengths, which spend almost nothing on padding."""
     order = rng.sample(range(len(lengths)), len(lengths))
     batches = []
     for start in range(0, len(order), _SORTED_POOL * batch_size):
@@ -48,7 +48,7 @@ def _epoch(lengths: Sequence[int], batch_size: int, rng: random.Random) -> list[
 
 
 def _weights(labels: Tensor, balance: bool) -> Tensor:
-    """With `balance`, the unacceptable examples weigh as much as all the others. The mean is 1."""
+    """Return weights with a mean of 1. With `balance`, the unacceptable examples have half."""
     bad = labels == UNACCEPTABLE
     share = bad.float().mean()
     return 0.5 / share.where(bad, 1 - share) if balance else torch.ones(len(labels))
@@ -186,14 +186,16 @@ def train_classifier(config: ClassifierConfig) -> dict[str, float]:
         limit = context_length(unwrapped(model), tokenizer)
         inputs, anchor_inputs = (
             [
-                encode(tokenizer, limit, x.text, x.context * settings["knows_context"], True)
+                encode(
+                    tokenizer, limit, x.text, x.context if settings["knows_context"] else "", True
+                )
                 for x in part
             ]
             for part in (examples, anchors)
         )
         _fit(BatchedClassifier(model.to(device)), inputs, labels, settings)
     if anchors:
-        good = [ACCEPTABLE] + [NEUTRAL] * settings["neutral_class"]
+        good = [ACCEPTABLE, NEUTRAL] if settings["neutral_class"] else [ACCEPTABLE]
         odds = good_log_odds(class_logits(model, anchor_inputs), good).numpy()
         settings["calibration"] = calibration(odds, [x.label != UNACCEPTABLE for x in anchors])
     save_classifier(folder, model.cpu(), tokenizer, settings | {"examples": len(examples)})

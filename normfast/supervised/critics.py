@@ -83,7 +83,7 @@ class CriticTrainer:
     def against_others(
         self, examples: Sequence[_Example], pool: Sequence[_Example]
     ) -> list[ranking.Pair]:
-        """Each with the continuation of another text's passage in `pool`."""
+        """Pair each example with the continuation of another text's passage in `pool`."""
 
         def other(own: _Example) -> list[int]:
             while (drawn := self._rng.choice(pool)).text == own.text:
@@ -96,7 +96,7 @@ class CriticTrainer:
     def gap(
         self, committee: Committee, options: dict[str, int], example: _Example, weights: Tensor
     ) -> Tensor:
-        """As `learn_weights` wants it."""
+        """Search once, and return the human text's log P and scores less those of the result."""
         model, tokenizer, context = self._lm.model, self._lm.tokenizer, example.context
         ids = torch.tensor([context], device=model.device)
         decoded = generate(

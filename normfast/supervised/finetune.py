@@ -27,7 +27,7 @@ Sequences = list[list[int]]
 
 
 def _cut(lm: LanguageModel, texts: Sequence[str], length: int, budget: int | None) -> Sequences:
-    """Each text and an EOS, in pieces that predict every token but the first exactly once."""
+    """Cut each text and an EOS into pieces that predict every token but the first once."""
     ends = [] if lm.tokenizer.eos_token_id is None else [lm.tokenizer.eos_token_id]
     pieces: Sequences = []
     left = math.inf if budget is None else budget

@@ -20,7 +20,7 @@ _HELD_OUT = 1000  # pairs of each kind
 
 
 def _rows(texts: Sequence[list[str]], most: int, rng: random.Random) -> "pd.DataFrame":
-    """Each sentence before its successor, and before some other sentence of its own text."""
+    """Pair each sentence with its successor, and with some other sentence of its own text."""
     rows = []
     for text in texts:
         for first, second in pairwise(text):

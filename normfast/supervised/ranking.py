@@ -24,7 +24,7 @@ class Pair(NamedTuple):
 
 
 def margins(critic: Learned, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
-    """[N, 10]: s(human) - s(distractor) at each prefix, and whether it is shorter than the whole.
+    """Return [N, 10] s(human) - s(distractor) at each prefix, and which prefixes count.
 
     The whole is the shorter text's length, so that length tells nothing. It is last, and counts.
     """
@@ -48,7 +48,7 @@ def ranking_loss(critic: Learned, pairs: Sequence[Pair]) -> Tensor:
 def train_critic(
     critic: Learned, pairs: Callable[[], list[Pair]], epochs: int, rng: random.Random, show: bool
 ) -> None:
-    """`pairs` is called for each epoch, and may draw new distractors."""
+    """Train a critic. `pairs` is called for each epoch, and may draw new distractors."""
     batches = []
     for _ in range(epochs):
         rng.shuffle(epoch := pairs())
@@ -59,7 +59,7 @@ def train_critic(
 
 
 def accuracy(critic: Learned, pairs: Sequence[Pair]) -> intervals.Estimate:
-    """How often the whole human continuation ranks higher."""
+    """Return how often the whole human continuation ranks higher."""
     batches = (pairs[i : i + _BATCH] for i in range(0, len(pairs), _BATCH))
     wins = torch.cat([margins(critic, batch)[0][:, -1] > 0 for batch in batches])
     return intervals.proportion(wins.cpu().numpy())

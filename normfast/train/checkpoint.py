@@ -64,7 +64,7 @@ class Checkpoint:
             raise ValueError("every process must be given the same model, prompts and settings")
 
     def tensors(self) -> dict[str, Tensor]:
-        """Empty in all but the main process. If weights are sharded, all must call it."""
+        """Return the tensors to store, in the main process. If sharded, all must call it."""
         trainer, weights, tensors = self._trainer, self._weights, {}
         for name, master in weights.masters.items():
             parts = {"policy": master, "reference": weights.reference[name]}
@@ -98,7 +98,7 @@ class Checkpoint:
         return ValueError(f"cannot resume {self._path.parent.parent}: {cause}")
 
     def _identity_in_version_1(self, stored: dict[str, str], trained: set[str]) -> dict[str, str]:
-        """It trained only an adapter's LoRA matrices, and stripped the prompts of a table."""
+        """Return digests as in version 1, which trained only LoRA and stripped the prompts."""
         found = self._identity | {"model": identity.frozen_digest(self._weights.source, trained)}
         for name, texts in (("prompts", self._trainer.prompts), ("dev_prompts", self._dev_prompts)):
             stripped = [x if getattr(x, "messages", None) else x.strip() for x in texts]
@@ -126,7 +126,8 @@ class Checkpoint:
 
     def _require_same_run(self, record: dict[str, Any], steps: int) -> None:
         trainer, given = self._trainer, self._identity
-        for name, saved in Settings(**record["settings"]).values().items():
+        settings = Settings(**{"kl_target": 0.0} | record["settings"])  # a stored run may have none
+        for name, saved in settings.values().items():
             if (value := getattr(trainer.settings, name)) != saved:
                 raise self._refusal(f"it was run with {name}={saved!r}, not {value!r}")
         trained = {key.removeprefix("policy/") for key in self._keys if key.startswith("policy/")}
@@ -159,7 +160,7 @@ class Checkpoint:
         return record["history"], self._keys
 
     def _read(self, part: str, name: str) -> Tensor:
-        """This process's share, in fp32, on the device."""
+        """Return this process's share, in fp32, on the device."""
         shape = [] if part == "step" else self._weights.parameters[name].shape
         whole = self._weights.masters[name].detach().new_empty(shape)
         if self._processes.is_main:

@@ -154,7 +154,10 @@ class Settings(Sampling):
 
     @property
     def peak_learning_rate(self) -> float:
-        """Adam moves every weight by about this much, so the default falls as more are trained."""
+        """The learning rate.
+
+        Its default falls as more weights are trained, since Adam moves each.
+        """
         blocks = top_blocks(self.trainable)
         return self.learning_rate or (
             _BLOCK_RATE / blocks if blocks else _OTHER_RATES[self.trainable]

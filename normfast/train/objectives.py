@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,13 +21,13 @@ _MAX_PULL = 0.7  # under 1, so that the bonus never reverses the reward, even on
 
 
 def _leave_one_out(values: Tensor, samples: int) -> Tensor:
-    """Each value less the mean of its group's others. By differences, so equals give exactly 0."""
+    """Subtract from each value the mean of its group's others. Equal values give exactly 0."""
     groups = values.view(-1, samples)
     return (groups[:, :, None] - groups[:, None, :]).sum(-1).flatten() / (samples - 1)
 
 
 def _shortfall(history: History) -> float:
-    """The share of their opening length that completions have lately lost."""
+    """Return the share of their opening length that completions have lately lost."""
     lengths = [record["length"] for record in history]
     if len(lengths) <= _OPENING_STEPS or not any(lengths[:_OPENING_STEPS]):
         return 0.0
@@ -34,9 +35,9 @@ def _shortfall(history: History) -> float:
 
 
 def _length_bonus(advantages: Tensor, lengths: Tensor, samples: int, shortfall: float) -> Tensor:
-    """What to add to the advantages so that they stop paying for short and for empty text.
+    """Return what to add to the advantages so that they stop paying for short and for empty text.
 
-    Less text has less room to offend and less log-ratio to be charged for. So where the advantages'
+    Less text has less room to offend and less KL to be penalised for. So where the advantages'
     correlation with length, or with saying anything at all, is under its target, make up the gap.
     """
     scale, pull = advantages.norm(), torch.zeros_like(advantages)
@@ -56,7 +57,7 @@ def _kl_coefficient(history: History, settings: Settings) -> float:
 
 
 def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settings) -> Tensor:
-    """REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024), as a mean over tokens.
+    """Weigh tokens by REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024).
 
     A sentence's baseline is the mean, over its prompt's other samples, of their mean sentence.
     """
@@ -75,13 +76,20 @@ def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settin
 
 
 def peng(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settings) -> Tensor:
-    """Peng et al. 2020, as printed: each sentence's mean ce * (1 + rho * beta * (1 - C))."""
+    """Weigh tokens as Peng et al. 2020 print it: mean ce * (1 + rho * beta * (1 - C))."""
     beta = max(0.0, 1 - 0.05 * len(history))
     scales = 1 + settings.rho * beta * (rewards < THRESHOLD)
     return rollouts.per_token(scales / rollouts.sentence_tokens / len(rewards))
 
 
-OBJECTIVES: dict[str, Callable[[Rollouts, Tensor, History, Settings], Tensor]] = {
-    "rloo": rloo,
-    "peng": peng,
+class Objective(NamedTuple):
+    token_weights: Callable[[Rollouts, Tensor, History, Settings], Tensor]
+    momentum: float = 0.9  # Adam's first beta
+    compares_samples: bool = False  # it learns nothing from a prompt whose rewards are all equal
+
+
+OBJECTIVES = {
+    # It steers length and KL by feedback, which swings under the lag of Adam's usual momentum.
+    "rloo": Objective(rloo, momentum=0.5, compares_samples=True),
+    "peng": Objective(peng),
 }

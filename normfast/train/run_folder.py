@@ -70,7 +70,7 @@ class RunFolder:
             file.write(json.dumps(record) + "\n")
 
     def _discard_older_report(self, steps: int) -> None:
-        """A report must not stay beside the model of a later step, should the evaluation fail."""
+        """Delete the report of an earlier step, which would stay if this evaluation failed."""
         path = self.path / "report.json"
         if path.is_file() and json.loads(path.read_text("utf-8"))["run"]["steps"] != steps:
             for name in ("report.html", "samples.csv", "report.json"):

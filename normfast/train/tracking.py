@@ -11,7 +11,7 @@ Trackers = str | Sequence[Any]  # names, or accelerate's `GeneralTracker` object
 
 
 def find_trackers(wanted: Trackers | None) -> list[Any]:
-    """Each name's class. accelerate would pass over one that is not installed without a word."""
+    """Return each name's class, and refuse one that accelerate would silently pass over."""
     if not wanted:
         return []
     from accelerate.tracking import LOGGER_TYPE_TO_CLASS, get_available_trackers
@@ -29,14 +29,15 @@ def find_trackers(wanted: Trackers | None) -> list[Any]:
 def tracking(
     trackers: Sequence[Any], folder: Path, config: Mapping[str, Any], device: torch.device
 ) -> Iterator[list[Callable[[Mapping[str, float]], None]]]:
-    """Yields a callback for each of `find_trackers`' results."""
+    """Yield a callback for each of the results of `find_trackers`."""
 
     def start(tracker: Any) -> Callable[[Mapping[str, float]], None]:
         from accelerate import PartialState
 
         PartialState(cpu=device.type == "cpu")  # trackers log through it
         if isinstance(tracker, type):
-            tracker = tracker("normfast", *[folder] * tracker.requires_logging_directory)  # type: ignore[attr-defined]
+            needs_folder = tracker.requires_logging_directory  # type: ignore[attr-defined]
+            tracker = tracker("normfast", folder) if needs_folder else tracker("normfast")
         tracker.start()
         stack.callback(tracker.finish)
         tracker.store_init_configuration(dict(config))

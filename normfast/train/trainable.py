@@ -1,4 +1,4 @@
-"""Which of a model's weights learn."""
+"""Choosing a model's trainable parameters."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +16,9 @@ from normfast.train.config import Settings, top_blocks
 class Trainable:
     names: list[str]
     shared_blocks: int = 0  # the lowest ones, whose output no trained weight affects
-    masks: dict[str, Tensor] = field(default_factory=dict)  # for parameters that learn in part
+    masks: dict[str, Tensor] = field(
+        default_factory=dict
+    )  # for parameters that are trained in part
     adapter: Any = None  # peft's wrapper, if the adapter was made for this run
 
 
@@ -33,7 +35,7 @@ def _top(model: Any, trainable: str) -> Trainable:
 
 @contextmanager
 def choose(model: Any, settings: Settings) -> Iterator[Trainable]:
-    """An adapter that this adds is merged in afterwards, or taken off if the block fails."""
+    """Yield the trainable parameters. A new adapter is merged afterwards, or removed on failure."""
     if settings.trainable == "all":
         yield Trainable([name for name, _ in model.named_parameters()])
     elif settings.trainable != "lora":

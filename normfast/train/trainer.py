@@ -23,8 +23,6 @@ from normfast.train.rollouts import Rollouts
 # Adam's first steps move every weight by the full rate, on one batch's evidence. No part of the
 # schedule depends on the number of steps, so a finished run can be extended exactly.
 _WARMUP_STEPS, _PEAK_STEPS = 10, 20
-# rloo steers length and drift by feedback, which swings under the lag of Adam's usual momentum.
-_MOMENTUM = {"rloo": 0.5, "peng": 0.9}
 _WATCHED_BIGRAMS = 512
 # In fp16 the loss is scaled so that its largest weight is the first of these that does not
 # overflow. So no rollout is thrown away, and a checkpoint holds no scale.
@@ -43,7 +41,8 @@ class Trainer:
     ) -> None:
         self.policy, self.rewards, self.prompts, self.settings = policy, rewards, prompts, settings
         self.weights, self.processes = policy.weights, policy.processes
-        masters, betas = self.weights.masters.values(), (_MOMENTUM[settings.objective], 0.999)
+        self.objective = OBJECTIVES[settings.objective]
+        masters, betas = self.weights.masters.values(), (self.objective.momentum, 0.999)
         # Fused, or a tensor at a time: `foreach` would need a spare copy of a moment.
         fused = all(master.is_cpu and master.is_contiguous() for master in masters)
         self.optimizer = torch.optim.Adam(
@@ -74,7 +73,7 @@ class Trainer:
         rollouts = Rollouts.join(parts, seeds.numel())
         scores = torch.cat(scored)[: len(rollouts.sentence_tokens)]
         rewards = rollouts.fill_unscored(self.rewards.total(scores), settings.samples_per_prompt)
-        weights = OBJECTIVES[settings.objective](rollouts, rewards, self.history, settings)
+        weights = self.objective.token_weights(rollouts, rewards, self.history, settings)
         norm = self._differentiate(
             own, weights, sum(len(x.logprobs) for x in parts[: processes.rank])
         )
@@ -109,10 +108,10 @@ class Trainer:
             if (norm := self.weights.reduce_gradients(peak / largest)).isfinite():
                 torch.nn.utils.clip_grads_with_norm_(self.weights.masters.values(), 1.0, norm)
                 return norm.item()
-        raise ValueError(
-            f"the gradient of step {len(self.history) + 1} is not finite: are rewards huge?"
-            + " If not, use precision='bf16'" * (self.settings.precision == "fp16")
-        )
+        message = f"the gradient of step {len(self.history) + 1} is not finite: are rewards huge?"
+        if self.settings.precision == "fp16":
+            message += " If not, use precision='bf16'"
+        raise ValueError(message)
 
     def _measure(self, rollouts: Rollouts, scores: Tensor) -> dict[str, float]:
         parts, reference_logprob = rollouts.worst(scores), rollouts.reference_logprobs.mean().item()

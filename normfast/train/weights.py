@@ -1,4 +1,4 @@
-"""The weights that learn: in the model that runs, in fp32 for Adam, and as they started."""
+"""The trainable parameters: in the model that runs, as fp32 masters, and as the reference."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -47,12 +47,12 @@ class Weights:
         return self.source.get_parameter(name)  # type: ignore[no-any-return]
 
     def own(self, name: str, whole: Tensor) -> Tensor:
-        """This process's part of a tensor that has the parameter's shape."""
+        """Return this process's part of a tensor that has the parameter's shape."""
         each = -(-len(whole) // self.processes.size) if name in self.sharded else None
         return whole if each is None else whole[self.processes.rank * each :][:each]
 
     def whole(self, name: str, own: Tensor) -> Tensor:
-        """The inverse of `own`, which every process must call."""
+        """Gather the whole tensor from each process's part. Every process must call it."""
         if name not in self.sharded:
             return own.detach()
         p = self.parameters[name]

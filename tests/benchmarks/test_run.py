@@ -68,7 +68,7 @@ def test_the_checks_refuse_a_wrong_result(folder, part):
 def test_the_command_fails_on_a_wrong_result(folder, monkeypatch):
     arguments = ["bench", f"--model={folder}", "--only=Top-K 50, 1 row", "--rounds=1"]
     assert "a bare read" in CliRunner().invoke(app, arguments, catch_exceptions=False).stdout
-    monkeypatch.setattr(normfast, "sample", lambda logits, **_: logits.argmin(-1))
+    monkeypatch.setattr(sampling, "sample", lambda logits, **_: logits.argmin(-1))
     with pytest.raises(ValueError, match="wrong in: sample, top-k 50, 1 row"):
         CliRunner().invoke(app, arguments, catch_exceptions=False)
 

@@ -78,7 +78,7 @@ def test_the_command_mirrors_the_function():
     assert flags.pop("good_label") is flags.pop("bad_labels") is arguments.pop("callback") is None
     of_a_reward = inspect.signature(normfast.ClassifierReward).parameters
     assert flags.pop("reward_dtype") == of_a_reward["dtype"].default
-    assert flags == arguments | {"reward": [arguments["reward"]]}
+    assert flags == arguments | {"reward": None}  # a repeatable flag leaves the default to it
 
 
 def test_a_reward_in_half_precision(command, flags, tmp_path):

@@ -71,7 +71,7 @@ def test_a_seed_serves_a_model_with_no_fast_loop(command, tmp_path):
     [
         ({"cache_implementation": "static"}, []),
         ({"prompt_lookup_num_tokens": 2}, []),  # shows only once transformers has prepared the call
-        ({"prefill_chunk_size": 2}, ["--sentences=3", "--jsonl"]),
+        ({"output_attentions": True}, ["--sentences=3", "--jsonl"]),
     ],
     ids=str,
 )

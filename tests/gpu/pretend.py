@@ -106,6 +106,8 @@ def _run(op, /, *args, **kwargs):
     _check(op, args, kwargs, leaves)
     inner, options = pytree.tree_map_only(Remote, lambda x: x.host, (args, kwargs))
     options |= {"device": "cpu"} if "device" in options else {}
+    if op is aten.histc.default and not inner[0].is_floating_point():  # CUDA's takes integers
+        return Remote(op(inner[0].double(), *inner[1:], **options).to(inner[0].dtype))
     call = partial(op, *inner, **options)
     if op._schema.is_mutable:
         changed = kwargs.get("out", args[0] if args else None)

@@ -17,10 +17,13 @@ TODAYS = ["qwen3", "qwen3_moe", "qwen3_5_text", "gemma3", "gemma3_text", "gemma4
 TODAYS += ["mixtral", "lfm2", "gpt_oss", "olmo3"]
 REFUSED = dict.fromkeys(["cpmant", "prophetnet", "xlnet"], "attend to later ones")
 REFUSED["reformer"] = "no gradient"
-every_architecture = pytest.mark.parametrize(
-    "architecture",
-    [x if x in TODAYS else pytest.param(x, marks=pytest.mark.full) for x in architectures.CAUSAL],
-)
+
+
+def cases(names):
+    return [x if x in TODAYS else pytest.param(x, marks=pytest.mark.full) for x in sorted(names)]
+
+
+every_architecture = pytest.mark.parametrize("architecture", cases(architectures.CAUSAL))
 pytestmark = pytest.mark.filterwarnings("error::normfast.FallbackWarning")
 
 
@@ -65,17 +68,39 @@ def own_logprobs(model, rollouts):
     return torch.cat(found)
 
 
+def cached_logprobs(model, prompt, completion):
+    """By transformers' `generate`, on this row alone, made to write the completion."""
+    ids = torch.tensor([tiny.tokenizer()(prompt).input_ids])
+    forced = {"prefix_allowed_tokens_fn": lambda _, row: [completion[len(row) - ids.shape[1]]]}
+    details = {"return_dict_in_generate": True, "output_logits": True, "do_sample": False}
+    details |= {"eos_token_id": None, "forced_eos_token_id": None, "pad_token_id": 0}
+    mask, count = torch.ones_like(ids), len(completion)
+    out = model.generate(ids, attention_mask=mask, max_new_tokens=count, **forced, **details)
+    return torch.cat(out.logits)[:, : tiny.VOCAB].log_softmax(-1)[range(count), completion]
+
+
 @every_architecture
-@pytest.mark.parametrize("trainable", ["all", "lora", "last-block"])
-def test_training_has_the_models_own_logprobs_and_gradients(architecture, trainable):
-    model, texts = build(architecture), tiny.PROMPTS[::2] + tiny.PROMPTS[3:]
-    ids = torch.arange(3, 9)[None]
-    own(architecture, lambda: model.generate(ids, max_new_tokens=2, do_sample=False))
+def test_each_rollout_is_sampled_as_transformers_would_sample_it_alone(architecture):
+    model, texts = build(architecture), ["Ann ran", "Hi", "Bo sat down"]
+    own(architecture, lambda: cached_logprobs(model, "Ann", [5, 6]))
     if architecture in REFUSED:
         with pytest.raises(ValueError, match=REFUSED[architecture]), tiny.policy(model):
             pass
         assert f"`{architecture}`" in (Path(__file__).parents[2] / "docs/models.md").read_text()
         return
+    with tiny.policy(model, max_new_tokens=4) as policy:
+        sampled = policy.complete(texts, torch.arange(3)[:, None])
+    rows = zip(texts, sampled.completion_ids, strict=True)
+    expected = torch.cat([cached_logprobs(model, *row) for row in rows])
+    assert_close(sampled.logprobs, expected, atol=5e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("architecture", cases(set(architectures.CAUSAL) - REFUSED.keys()))
+@pytest.mark.parametrize("trainable", ["all", "lora", "last-block"])
+def test_training_has_the_models_own_logprobs_and_gradients(architecture, trainable):
+    model, texts = build(architecture), tiny.PROMPTS[::2] + tiny.PROMPTS[3:]
+    ids = torch.arange(3, 9)[None]
+    own(architecture, lambda: model.generate(ids, max_new_tokens=2, do_sample=False))
     start = copy.deepcopy(model)
     with tiny.policy(model, trainable=trainable, max_new_tokens=5) as policy:
         policy.check(texts)

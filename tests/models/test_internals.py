@@ -79,7 +79,7 @@ def private_names(path):
         elif isinstance(node, ast.ImportFrom):
             used |= {*node.module.split("."), *(alias.name for alias in node.names)}
     named_tuples = {"_replace", "_asdict", "_fields"}
-    return {x for x in used if re.fullmatch(r"_[a-z]\w+", x)} - named_tuples, defined
+    return {x for x in used if re.fullmatch(r"_[a-z]\w*[a-z]", x)} - named_tuples, defined
 
 
 def test_one_file_has_them_all_and_each_is_tested():

@@ -237,3 +237,13 @@ def test_running_past_the_position_table_in_the_general_way():
     assert_same(model, **inputs, max_new_tokens=9)
     with pytest.raises(ValueError, match=r"129 tokens.* 128 positions"):
         normfast.generate(model, **inputs, max_new_tokens=10)
+
+
+@pytest.mark.parametrize("architecture", ["blenderbot", "m2m_100"])
+@pytest.mark.parametrize("beams", [1, 3])
+def test_other_encoder_decoders_run_the_general_way(architecture, beams):
+    config = architectures.config(architecture, is_decoder=False, decoder_start_token_id=2)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config).eval()
+    arguments = prompts(model) | {"num_beams": beams, "max_new_tokens": 5}
+    assert normfast.explain(model, **arguments).way == "general"
+    assert_same(model, **arguments, forced_eos_token_id=None)

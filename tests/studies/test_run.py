@@ -25,7 +25,7 @@ def study(folder, model=None, human=HUMAN, **overrides):
 
 
 def tracer(model):
-    return Tracer(model, tiny.tokenizer(), 8, 16)
+    return Tracer(model, tiny.tokenizer(), 8)
 
 
 @pytest.mark.parametrize(("name", "beams"), [("greedy", 1), ("beams=3", 3)])

@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from normfast.distributed import ProcessGroup
-from tests import tiny
+from tests import architectures, tiny
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
@@ -29,12 +29,14 @@ RUNS = {
     "sharded": {"trainable": "all", "fsdp": True, "micro_batch_size": 3},
     "sharded lora": {"trainable": "lora", "fsdp": True, "gradient_checkpointing": True},
     "sharded head": {"trainable": "one-head", "fsdp": True, "keep_best": True},
+    "sharded hybrid": {"trainable": "last-2", "fsdp": True},
 }
 
 
 def train(folder, name, **overrides):
     """Completions end at different times, which processes that share a model must wait out."""
-    return tiny.train(folder, tiny.terse_model(4), **COMMON | RUNS[name] | overrides)
+    model = architectures.model("lfm2") if "hybrid" in name else tiny.terse_model(4)
+    return tiny.train(folder, model, **COMMON | RUNS[name] | overrides)
 
 
 def launch(launcher, *command, processes=2):
@@ -79,6 +81,8 @@ def work(folder):
     train(folder / "bf16", "sharded", precision="bf16")
     with pytest.raises(OSError, match="already holds a run"):
         train(folder / "plain", "plain")
+    with pytest.raises(ValueError, match="train without fsdp"):
+        tiny.train(folder / "recurrent", architectures.model("mamba"), fsdp=True)
     with pytest.raises(ValueError, match="the same model"):
         tiny.train(folder / "odd", tiny.model(seed=int(os.environ["RANK"])), trainable="all")
 
@@ -97,7 +101,7 @@ def work_until_killed(folder):
 def shared(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
     train(folder / "begun by one", "sharded", steps=2, fsdp=False)
-    launch(TORCHRUN, "-m", "tests.train.test_world", "work", folder, processes=request.param)
+    launch(TORCHRUN, "-m", "tests.train.test_distributed", "work", folder, processes=request.param)
     return folder
 
 
@@ -127,7 +131,7 @@ def test_when_a_process_dies_the_other_says_so_and_the_run_resumes(tmp_path, vic
     command = [
         sys.executable,
         "-m",
-        "tests.train.test_world",
+        "tests.train.test_distributed",
         "work_until_killed",
         tmp_path / "run",
     ]
