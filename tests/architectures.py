@@ -72,6 +72,7 @@ _SPECIAL = {
         "n_recurrent_layers": 2,
         "n_output_layers": 0,
     },
+    "dots3_note_text": {"per_layer_config": {}},
     "dots1": _EXPERTS,
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
     "gemma3n_text": _SHARED_KV | {"intermediate_size": 48},
@@ -137,4 +138,6 @@ def model(architecture, **overrides):
         for parameter in built.parameters():
             if parameter.is_floating_point():
                 parameter += 0.05 * torch.randn_like(parameter)
+    if architecture == "blt":  # transformers cannot build its cache
+        built.generation_config.use_cache = False
     return built

@@ -119,6 +119,7 @@ class RewardCritic(Reader):
         tokenizer: the language model's.
         every: a search asks about all its candidates after each so many tokens, and about any that
             ends a sentence. 0 leaves only the latter.
+        device: where a classifier that it loads runs; by default a CUDA GPU if there is one.
 
     Example:
         ```python

@@ -13,6 +13,7 @@ from transformers.generation.utils import ALL_CACHE_NAMES
 
 from normfast.decoding.batch import Batch
 from normfast.models import internals
+from normfast.models.families import family_of
 from normfast.models.structure import position_table_size
 
 
@@ -25,7 +26,7 @@ class PaddedRows:
     config: Any
     inputs: dict[str, Any]
     # A few models, such as RecurrentGemma, keep part of their cache as attributes of their modules.
-    module_states: Sequence[tuple[dict[str, Any], str, Tensor]] = ()
+    module_states: Sequence[tuple[Any, str, Tensor]] = ()
 
     @property
     def cache_name(self) -> str | None:
@@ -44,7 +45,8 @@ def _prepare(model: Any, rows: list[int], prompts: list[Sequence[int]], new: int
         return PaddedRows(ids.new_tensor(rows), ids, generation_config, inputs)
 
     plain = copy.copy(model)
-    plain.generation_config, width = GenerationConfig(), max(map(len, prompts))
+    plain.generation_config = GenerationConfig(use_cache=family_of(model).cache)
+    width = max(map(len, prompts))
     ids = torch.tensor([[0] * (width - len(x)) + list(x) for x in prompts], device=model.device)
     mask = ids.new_tensor([[0] * (width - len(x)) + [1] * len(x) for x in prompts])
     prepared: PaddedRows = GenerationMixin.generate(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfast.models.internals import TorchDispatchMode, tree_leaves
+from normfast.models.internals import COPYING_OPS, TorchDispatchMode, tree_leaves
 
 _SYNC_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _UNTAGGED_SYNCS = ("is_nonzero", "isin", "histc")
@@ -32,7 +32,7 @@ class _CaptureCheck(TorchDispatchMode):
                 syncs = any(x.dtype == torch.bool for x in on_device[1:])
             else:
                 syncs = name in _UNTAGGED_SYNCS or not _SYNC_TAGS.isdisjoint(op.tags)
-            copies = name in ("to", "_to_copy", "copy_")
+            copies = name in COPYING_OPS
             crosses = any(x.is_cpu and (copies or x.dim()) for x in tensors)
             self.capturable &= not (syncs or crosses or name == "lift_fresh")  # torch.tensor()
         return result

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 __all__ = ["TorchDispatchMode", "tree_leaves"]
 
+COPYING_OPS = ("to", "_to_copy", "copy_")  # the ATen ops that move data between devices
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _OWN_HOOKS = [f"_{kind}" for kind in _HOOKS]
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 
 from normfast.devices import Device
 from normfast.models.adapters import unwrapped
+from normfast.models.internals import uncompiled
 from normfast.models.load import load_config
 from normfast.rewards.classifier import ClassifierReward, is_multi_label, load_placed
 from normfast.rewards.reward_model import RewardModel
@@ -36,7 +37,7 @@ def _function_reference(reward: Any) -> re.Match[str] | None:
 
 def _loaded_model(reward: Any) -> Any:
     """Return `reward` without any `torch.compile` wrapper if it is a model, and otherwise None."""
-    model = getattr(reward, "_orig_mod", reward)
+    model = uncompiled(reward)
     return model if isinstance(unwrapped(model), PreTrainedModel) else None
 
 

@@ -71,7 +71,7 @@ def test_a_seed_serves_a_model_with_no_fast_loop(command, tmp_path):
     [
         ({"cache_implementation": "static"}, []),
         ({"prompt_lookup_num_tokens": 2}, []),  # shows only once transformers has prepared the call
-        ({"output_attentions": True}, ["--sentences=3", "--jsonl"]),
+        ({"cache_implementation": "static"}, ["--sentences=3", "--jsonl"]),
     ],
     ids=str,
 )

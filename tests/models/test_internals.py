@@ -37,6 +37,7 @@ OWNERS = {
     "_compiled_call_impl": compiled_in_place,
     "_orig_mod": lambda: torch.compile(torch.nn.Identity()),
     "_python_dispatch": lambda: torch.utils,
+    "_to_copy": lambda: torch.ops.aten,
     "_pytree": lambda: torch.utils,
     "_hf_peft_config_loaded": after_load_adapter,
     "_attn_implementation": lambda: tiny.model().config,
@@ -84,7 +85,9 @@ def private_names(path):
 
 def test_one_file_has_them_all_and_each_is_tested():
     found = {path: private_names(path) for path in PACKAGE.rglob("*.py")}
-    own = {"_cpu", "_cuda"}.union(*(defined for _, defined in found.values()))
+    own = {"_cpu", "_cuda", "_meanings", "_normfast_reward"}  # which are defined by a string
+    own |= {"_reward", "_type"}  # the end of a column's name, and a key in Parquet's metadata
+    own = own.union(*(defined for _, defined in found.values()))
     foreign = {path: used - own for path, (used, _) in found.items() if used - own}
     assert foreign.pop(Path(internals.__file__)) <= {*OWNERS, "_weight_conversions"}
     assert not foreign

@@ -19,6 +19,7 @@ class Family:
         packed: tokens meet only in causal attention, which goes through transformers' attention
             interface and is told of any window. So the model can run on normfast's attention.
         left_padding: padding on the left does not change a row's logits.
+        cache: transformers can give it a cache. If not, each step reads the whole row again.
         experts: a router chooses the experts on the host, which a CUDA graph cannot replay.
         encoder_decoder: the entry is for the whole model, and not for its decoder used alone.
         native: returns the weights for the family's native block, or None if that block would
@@ -27,6 +28,7 @@ class Family:
 
     packed: bool = False
     left_padding: bool = False
+    cache: bool = True
     experts: bool = False
     encoder_decoder: bool = False
     native: Callable[[Any], Any] | None = None
@@ -47,6 +49,7 @@ FAMILIES = {
     **dict.fromkeys(["gemma3", "gemma4", "gemma4_text", "gpt_oss", "lfm2", "lfm2_moe"], _PADDED),
     **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "qwen2_moe"], _PADDED),
     **dict.fromkeys(["deepseek_v3", "falcon", "glm4", "glm4_moe", "olmoe", "opt"], _PADDED),
+    "blt": Family(cache=False),
 }
 
 
