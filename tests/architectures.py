@@ -72,7 +72,7 @@ _SPECIAL = {
         "n_recurrent_layers": 2,
         "n_output_layers": 0,
     },
-    "dots3_note_text": {"per_layer_config": {}},
+    "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
     "dots1": _EXPERTS,
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},
     "gemma3n_text": _SHARED_KV | {"intermediate_size": 48},

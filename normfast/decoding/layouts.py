@@ -40,6 +40,10 @@ class Span(NamedTuple):
     end: int
 
 
+def _select(states: Tensor, index: Tensor | None) -> Tensor:
+    return states if index is None else states.index_select(0, index)
+
+
 class Extend:
     """Each span's tokens attend to their row so far. The model is given them all as [1, N].
 
@@ -77,27 +81,32 @@ class Extend:
         device = table.device
         self.cache, self.positions = cache, (starts[owners] + offsets).to(device)[None]
         self.slots = table[rows[owners].to(device), self.positions[0]]
-        self._queries = torch.cat(queries).to(device)
-        self._keys = table.flatten()[torch.cat(keys).to(device)]
-        self._outputs = (places[owners] + offsets).to(device)
+        order = torch.cat(queries)
+        is_in_order = torch.equal(order, torch.arange(len(owners), device="cpu"))
+        self._queries = None if is_in_order else order.to(device)
+        self._outputs = None if self._queries is None else (places[owners] + offsets).to(device)
+        # If every span starts its row, the keys are those of the spans' own tokens.
+        self._earlier = table.flatten()[torch.cat(keys).to(device)] if starts.any() else None
         self._group_rows = list(map(len, groups.values()))
         self._query_counts, self._key_counts = list(map(len, queries)), list(map(len, keys))
 
-    def _grouped(self, states: Tensor, index: Tensor, counts: list[int]) -> list[Tensor]:
-        parts = zip(states.index_select(0, index).split(counts), self._group_rows, strict=True)
+    def _grouped(self, states: Tensor, index: Tensor | None, counts: list[int]) -> list[Tensor]:
+        parts = zip(_select(states, index).split(counts), self._group_rows, strict=True)
         return [part.unflatten(0, (rows, -1)).transpose(1, 2) for part, rows in parts]
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         q, k, v = map(by_token, (q, k, v))
-        if self.cache is not None:
-            k, v = self.cache.write(layer, self.slots, k, v)
+        stored = (k, v) if self.cache is None else self.cache.write(layer, self.slots, k, v)
+        sources, index = (
+            ((k, v), self._queries) if self._earlier is None else (stored, self._earlier)
+        )
         queries = self._grouped(q, self._queries, self._query_counts)
-        keys, values = (self._grouped(x, self._keys, self._key_counts) for x in (k, v))
+        keys, values = (self._grouped(x, index, self._key_counts) for x in sources)
         outputs = [
             causal_attention(*group, scoring).transpose(1, 2).flatten(0, 1)
             for group in zip(queries, keys, values, strict=True)
         ]
-        return torch.cat(outputs).index_select(0, self._outputs)[None]
+        return _select(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._outputs)[None]
 
 
 class Step:
