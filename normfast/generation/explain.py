@@ -1,5 +1,6 @@
 """`normfast.explain`."""
 
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -65,7 +66,8 @@ def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
         ids = torch.zeros(1, 1, dtype=torch.int64, device=fast.model.device)
         arguments |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     try:
-        with torch.random.fork_rng(devices=[]):  # the call would draw its seeds
+        # The call would draw its seeds, and transformers may warn of a default that it would use.
+        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
             way = fast.on_custom_loop(arguments, PerRow.take(arguments), dry_run=True)
     except Unsupported as unsupported:
         return Explanation("transformers", (str(unsupported),))
