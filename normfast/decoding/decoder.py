@@ -9,9 +9,7 @@ from normfast.decoding.batch import Batch
 from normfast.decoding.general import GeneralBatch
 from normfast.decoding.native import NativeBatch
 from normfast.decoding.packed import PackedBatch, PackedModel
-from normfast.models.families import family_of
 from normfast.models.shallow_copy import shallow_copy
-from normfast.models.structure import fixed_rotation_length
 from normfast.models.ways import Way
 
 
@@ -36,14 +34,9 @@ class Decoder:
         else:
             self.model = model if way.modified else shallow_copy(model)
 
-    def may_pad(self, longest: int) -> bool:
-        """Whether rows of up to `longest` tokens get their own logits in a left-padded batch."""
-        return family_of(self.model).left_padding and longest <= fixed_rotation_length(self.model)
-
     def start(self, prompts: Sequence[Sequence[int]], samples: int, new_tokens: int) -> Batch:
         """Return a batch of `samples` rows for each prompt. No row's logits depend on another."""
         if self.packed is not None:
             kind = NativeBatch if self.way.name == "native" else PackedBatch
             return kind(self.packed, prompts, samples, new_tokens)
-        pad = self.may_pad(max(map(len, prompts)) + new_tokens)
-        return GeneralBatch.from_prompts(self.model, prompts, samples, new_tokens, pad)
+        return GeneralBatch.from_prompts(self.model, prompts, samples, new_tokens, self.way.may_pad)

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
-from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
-from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from normfast.models.adapters import unwrapped
+from normfast.models.internals import needs_synced_steps
 from normfast.ops import backend
 
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
@@ -26,14 +25,6 @@ def refuse(reasons: Iterator[str]) -> None:
         raise Unsupported(reason)
 
 
-def _needs_synced_steps(model: Any, given: bool | None) -> bool:
-    """Whether every process must make the same number of steps, as transformers decides it."""
-    if given is not None or not torch.distributed.is_initialized():
-        return bool(given)
-    is_sharded = is_deepspeed_zero3_enabled() or is_fsdp_managed_module(model)
-    return is_sharded and torch.distributed.get_world_size() > 1
-
-
 def unsupported_call_reasons(
     model: Any, arguments: Mapping[str, Any], setting: Callable[[str], Any]
 ) -> Iterator[str]:
@@ -46,7 +37,7 @@ def unsupported_call_reasons(
     for name in ("custom_generate", "assistant_model"):
         if arguments.get(name) is not None:
             yield f"{name} was passed"
-    if _needs_synced_steps(inner, arguments.get("synced_gpus")):
+    if needs_synced_steps(inner, arguments.get("synced_gpus")):
         yield "synced_gpus is set, or is implied by DeepSpeed ZeRO-3 or FSDP"
     for name in filter(setting, _SETTINGS):
         yield f"{name} is set"

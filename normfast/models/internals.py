@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import GenerationMixin
 
 __all__ = ["TorchDispatchMode", "tree_leaves"]
 
@@ -67,6 +68,14 @@ def attention_implementation(config: Any) -> str | None:
 
 def set_attention_implementation(config: Any, name: str) -> None:
     config._attn_implementation = name
+
+
+def needs_synced_steps(model: Any, synced_gpus: bool | None) -> bool:
+    """Whether `generate` would make every process take the same number of steps."""
+    options = GenerationMixin._extract_generation_mode_kwargs(
+        model, None, {}, synced_gpus, None, None
+    )
+    return bool(options.get("synced_gpus"))
 
 
 def prefill(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> Any:

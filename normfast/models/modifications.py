@@ -18,6 +18,7 @@ _TORCH_LAYERS = tuple(
 )
 # The first two mix tokens. The last changes the class of its base layer during each call.
 _EXCEPTIONS = ("MultiheadAttention", "AdaptedAttention", "ParamWrapper")
+_HOOKED = "has a hook"
 
 
 def _origin(function: object) -> str:
@@ -40,7 +41,7 @@ def modification(module: nn.Module) -> str | None:
         return "has had its forward replaced"
     # transformers' own hooks only record outputs, and only when a call asks for them.
     if any(not _origin(hook).startswith("transformers.") for hook in internals.hooks(module)):
-        return "has a hook"
+        return _HOOKED
     return None
 
 
@@ -52,7 +53,7 @@ def is_unmodified(module: nn.Module, *kinds: type) -> bool:
 def modifications(model: Any) -> Iterator[str]:
     """Yield each way in which someone's own code takes part in running `model`."""
     if internals.has_global_hooks():
-        yield "a hook is registered on every module"
+        yield f"every module {_HOOKED}"
     for path, module in model.named_modules():
         if found := modification(module):
             yield f"{path or 'the model'} {found}"
@@ -63,6 +64,11 @@ def modifications(model: Any) -> Iterator[str]:
         _origin(function).startswith("transformers.") and name in ALL_MASK_ATTENTION_FUNCTIONS
     ):
         yield f"the model uses the registered attention function {name!r}"
+
+
+def keeps_its_architecture(model: Any) -> bool:
+    """Whether what is known of the model's family still holds: it has at most some hooks."""
+    return all(found.endswith(_HOOKED) for found in modifications(model))
 
 
 def has_active_dropout(model: nn.Module) -> bool:

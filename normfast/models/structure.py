@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from normfast.models.families import family_of
-from normfast.models.modifications import is_unmodified
+from normfast.models.modifications import is_unmodified, keeps_its_architecture
 from normfast.models.shallow_copy import replaced
 
 
@@ -71,6 +71,11 @@ def declares_bidirectional_attention(config: Any) -> bool:
     return not is_causal or bool(getattr(config, "use_bidirectional_attention", False))
 
 
+def takes_left_padding(model: Any) -> bool:
+    """Whether padding on the left is known to leave a row's logits as they are."""
+    return family_of(model).left_padding and keeps_its_architecture(model)
+
+
 def _probe_inputs(model: Any) -> dict[str, Any]:
     ids = torch.arange(1, 4, device=model.device)[None] % text_config(model).vocab_size
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
@@ -113,7 +118,7 @@ def require_causal(model: Any) -> None:
     config, name = model.config, type(model).__name__
     if config.is_encoder_decoder or not model.can_generate():
         raise ValueError(f"{name} is not a causal language model, so normfast cannot train it")
-    is_known = family_of(model).left_padding and not declares_bidirectional_attention(config)
+    is_known = takes_left_padding(model) and not declares_bidirectional_attention(config)
     try:
         reads_later_tokens = not is_known and _reads_later_tokens(model)
     except AssertionError as error:  # Reformer's

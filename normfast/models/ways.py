@@ -34,11 +34,13 @@ class Way(NamedTuple):
         reasons: why the next faster way is not exact for it.
         modified: it has hooks or other code of someone's own, which must see the model itself
             and not a shallow copy.
+        may_pad: prompts of unequal length get their own logits in a left-padded batch.
     """
 
     name: Literal["native", "packed", "general"]
     reasons: tuple[str, ...] = ()
     modified: bool = False
+    may_pad: bool = True
 
 
 class _AttentionCalled(Exception):
@@ -95,7 +97,9 @@ def choose_way(model: Any, longest: int = 0, input_reasons: Iterable[str] = ()) 
     if not reasons and (unknown := _unknown_attention_arguments(model)):
         reasons.append(f"its attention takes {', '.join(unknown)}, which normfast's does not")
     if reasons:
-        return Way("general", tuple(reasons), bool(modified))
+        has_fixed_rotation = longest <= structure.fixed_rotation_length(model)
+        may_pad = has_fixed_rotation and structure.takes_left_padding(model)
+        return Way("general", tuple(reasons), bool(modified), may_pad)
     if (native_weights := family_of(model).native) is None:
         return Way("packed", (f"the architecture {model.config.model_type} has no native block",))
     if torch.is_autocast_enabled("cpu") or native_weights(model) is None:

@@ -70,8 +70,8 @@ class Policy(Completer):
             self._base_layers = {x: x.base_layer for x in layers if hasattr(x, "lora_A")}
 
     def check(self, prompts: Sequence[str]) -> int:
-        decoder = self.decoder(longest := super().check(prompts))
-        if self.memory.fsdp and decoder.packed is None and not decoder.may_pad(longest):
+        longest = super().check(prompts)
+        if self.memory.fsdp and not self.decoder(longest).way.may_pad:
             raise ValueError(
                 f"fsdp needs one forward pass for all of a process's prompts, and padding may "
                 f"change the logits of {type(self.model).__name__}: train without fsdp"

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 import normfast
 from normfast.decoding.seq2seq import cache_argument
 from normfast.generation.generate import FallbackWarning
-from normfast.hf import support
 from tests import tiny
 
 IDS = torch.tensor([[5, 6, 7], [8, 9, 10]])
@@ -110,7 +109,9 @@ def test_a_users_cache_is_filled_and_continued_as_by_transformers():
 def test_steps_that_processes_must_make_together_are_transformers(monkeypatch, how):
     model = tiny.model()
     if how == "ZeRO-3":
-        monkeypatch.setattr(support, "is_deepspeed_zero3_enabled", lambda: True)
+        monkeypatch.setattr(
+            transformers.generation.utils, "is_deepspeed_zero3_enabled", lambda: True
+        )
         monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
         monkeypatch.setattr(torch.distributed, "get_world_size", lambda *_: 2)
     explanation = normfast.explain(model, **({"synced_gpus": True} if how == "given" else {}))

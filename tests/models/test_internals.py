@@ -41,6 +41,7 @@ OWNERS = {
     "_pytree": lambda: torch.utils,
     "_hf_peft_config_loaded": after_load_adapter,
     "_attn_implementation": lambda: tiny.model().config,
+    "_extract_generation_mode_kwargs": lambda: GenerationMixin,
     "_prefill": lambda: GenerationMixin,
     "_update_model_kwargs_for_generation": lambda: GenerationMixin,
     "_reorder_cache": lambda: XLNetLMHeadModel,
@@ -60,6 +61,7 @@ def test_transformers_still_notes_its_renamings_of_weights(tmp_path):
 
 def test_the_private_methods_take_the_arguments_that_they_are_given():
     inspect.signature(GenerationMixin._prefill).bind(*"abcd", is_first_iteration=True)
+    assert internals.needs_synced_steps(tiny.model(), True)
     update = GenerationMixin._update_model_kwargs_for_generation
     assert inspect.signature(update).bind(*"abc", is_encoder_decoder=False)
 

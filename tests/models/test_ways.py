@@ -1,6 +1,7 @@
 """Models that differ from the plain ones, in `generate` and in training."""
 
 import copy
+import functools
 
 import peft
 import pytest
@@ -247,3 +248,17 @@ def test_other_encoder_decoders_run_the_general_way(architecture, beams):
     arguments = prompts(model) | {"num_beams": beams, "max_new_tokens": 5}
     assert normfast.explain(model, **arguments).way == "general"
     assert_same(model, **arguments, forced_eos_token_id=None)
+
+
+def test_a_subclass_that_ignores_padding_is_never_padded():
+    class Maskless(transformers.LlamaForCausalLM):
+        @functools.wraps(transformers.LlamaForCausalLM.forward)
+        def forward(self, *args, attention_mask=None, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    model = Maskless(tiny.model("llama").config).eval()
+    with tiny.policy(model) as policy:
+        sampled = policy.complete(tiny.PROMPTS, SEEDS)
+        rows = zip(policy.encode(sampled.prompts), sampled.completion_ids, strict=True)
+    expected = torch.cat([tiny.own_logprobs(model, *row) for row in rows])
+    assert_close(sampled.logprobs, expected, atol=2e-4, rtol=0)
