@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from normfast.evaluation.comparison import Completion, Evaluation
+from normfast.evaluation.comparison import Evaluation, Judged
 from normfast.report.record import make_report, write_report
 
 HISTORY = [{"step": 1, "reward": 0.5, "kl": 0.0, "length": 3.0, "perplexity": 20.0}]
@@ -14,7 +14,7 @@ def report(folder, before, after, text="fine", length=10):
     def side(rewards, length):
         rows = {i: list(range(i * 10, i * 10 + length)) for i in range(len(rewards))}
         return [
-            Completion(text, text, ids, [], rewards[i], {"r": rewards[i]}, ids, [-3.0])
+            Judged(text, text, ids, [], rewards[i], {"r": rewards[i]}, ids, [-3.0])
             for i, ids in rows.items()
         ]
 
