@@ -1,85 +1,74 @@
-"""What each low precision costs GPT-2 in perplexity, and normfast's int8 product beside torch's.
+"""What each low precision costs a model, in perplexity and in KL divergence from its fp32 self.
 
-python bench/precision.py DATA_FOLDER
+python bench/precision.py DATA_FOLDER [MODEL]
 """
 
+import math
 import sys
+from collections import defaultdict
 from copy import deepcopy
-from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
-import numpy as np
+import gguf
 import pandas as pd
 import torch
 from torch import Tensor, nn
-from torch.ao import quantization
-from torch.ao.nn.quantized import dynamic
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from normfast.benchmarks.config import BENCH_MODEL, BENCH_ROUNDS
+from normfast.benchmarks.config import BENCH_MODEL
 from normfast.benchmarks.subject import Subject
-from normfast.benchmarks.timing import Entry, take_turns
-from normfast.models.quantization import Int8Linear
+from normfast.decoding.batch import Move
+from normfast.decoding.decoder import Decoder
+from normfast.models.ways import choose_way
 from normfast.studies.corpus import cut_windows
 
 WINDOWS, TOKENS = 32, 256
 
 
-def torch_int8(model: Any) -> Any:
-    """torch's dynamic quantisation, with a scale for each output. It knows only nn.Linear."""
-    model = deepcopy(model)
-    for name, layer in list(model.named_modules()):
-        if isinstance(layer, Conv1D):
-            linear = nn.Linear(*layer.weight.shape)
-            linear.load_state_dict({"weight": layer.weight.T, "bias": layer.bias})
-            model.set_submodule(name, linear)
-    config = {nn.Linear: quantization.per_channel_dynamic_qconfig}
-    return quantization.quantize_dynamic(model, config, inplace=True)
-
-
-def in_bf16(model: Any) -> Any:
-    """Its products are summed in fp32 and rounded, as bf16 hardware does, so any CPU will do."""
-
-    def product(layer: Any, x: Tensor) -> Tensor:
-        weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
-        bias = None if layer.bias is None else layer.bias.float()
-        return functional.linear(x.float(), weight.float(), bias).bfloat16()
-
-    model = deepcopy(model).bfloat16()
-    for layer in model.modules():
-        if isinstance(layer, Conv1D | nn.Linear):
-            layer.forward = partial(product, layer)
+def rounded_as_q4_0(model: Any) -> Any:
+    """Round the blocks' weights as llama.cpp does. The head and the inputs stay in fp32."""
+    model, kind = deepcopy(model), gguf.GGMLQuantizationType.Q4_0
+    for layer in model.base_model.modules():
+        if isinstance(layer, nn.Linear | Conv1D):
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            packed = gguf.quantize(weight.contiguous().numpy(), kind)
+            weight.copy_(torch.from_numpy(gguf.dequantize(packed, kind)))
     return model
 
 
-def perplexity(model: Any, windows: Tensor) -> float:
-    return float(
-        torch.stack([model(ids, labels=ids).loss for ids in windows[:, None]]).mean().exp()
-    )
+def decoded_logprobs(model: Any, windows: Tensor) -> Tensor:
+    """Return the log-probabilities that `generate` computes, a step at a time."""
+    batch = Decoder(model, choose_way(model)).start(windows[:, :1].tolist(), 1, TOKENS)
+    steps = [batch.prefill(), *(batch.decode_one_token(Move(ids)) for ids in windows.T[1:-1])]
+    return torch.stack(steps, 1).log_softmax(-1, dtype=torch.float32)
 
 
-def products(model: Any, rows: int) -> Entry:
-    """Every int8 layer once, as in a step of decoding."""
-    layers = [x for x in model.modules() if isinstance(x, Int8Linear | dynamic.Linear)]
-    inputs = [torch.randn(rows, layer.in_features) for layer in layers]
-    return Entry(lambda: [layer(x) for layer, x in zip(layers, inputs, strict=True)])
+def own_logprobs(model: Any, windows: Tensor) -> Tensor:
+    return model(windows[:, :-1]).logits.log_softmax(-1, dtype=torch.float32)
 
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
-    subject = Subject(BENCH_MODEL)
+    subject = Subject(sys.argv[2] if len(sys.argv) > 2 else BENCH_MODEL)
     texts = pd.read_json(Path(sys.argv[1]) / "webtext/documents.jsonl", lines=True).text
     documents = subject.tokenizer(list(texts), verbose=False).input_ids
-    windows = torch.tensor(cut_windows(documents, TOKENS, 0)[:WINDOWS])
-    int8 = {"int8": subject.int8, "torch's int8": torch_int8(subject.model)}
-    floats = {"float32": subject.model, "bfloat16": in_bf16(subject.model)}
-    for name, model in (floats | int8).items():
-        print(f"{name}: perplexity {perplexity(model, windows):.2f}", flush=True)
-    for rows in (1, 32):
-        entries = {name: products(model, rows) for name, model in int8.items()}
-        ours, theirs = take_turns(entries, BENCH_ROUNDS).values()
-        print(
-            f"rows: {rows}, torch's time over normfast's: {np.median(np.divide(theirs, ours)):.2f}"
-        )
+    entries = {
+        **{x: (decoded_logprobs, subject.in_dtype(x)) for x in ("bfloat16", "int8", "int4")},
+        "float32 under transformers": (own_logprobs, subject.model),
+        "bfloat16 under transformers": (own_logprobs, subject.in_dtype("bfloat16")),
+        "Q4_0's rounding": (own_logprobs, rounded_as_q4_0(subject.model)),
+    }
+    losses, divergences = defaultdict(list), defaultdict(list)
+    for windows in torch.tensor(cut_windows(documents, TOKENS, 0)[:WINDOWS]).split(8):
+        exact = own_logprobs(subject.model, windows)
+        for name, (logprobs_of, model) in entries.items():
+            logprobs = logprobs_of(model, windows)
+            losses[name].append(-logprobs.gather(-1, windows[:, 1:, None]).mean().item())
+            terms = functional.kl_div(logprobs, exact, reduction="none", log_target=True)
+            divergences[name].append(terms.sum(-1).mean().item())
+    for name in entries:
+        perplexity = math.exp(fmean(losses[name]))
+        print(f"{name}: perplexity {perplexity:.2f}, KL {fmean(divergences[name]):.5f}")

@@ -3,7 +3,7 @@
 from statistics import median
 
 from normfast.benchmarks import generation
-from normfast.benchmarks.config import BENCH_MODEL, BENCH_ROUNDS
+from normfast.benchmarks.config import BENCH_ROUNDS
 from normfast.benchmarks.subject import Subject
 from normfast.benchmarks.timing import take_turns
 
@@ -11,9 +11,9 @@ NAME = "generate in int8, 4 prompts × 8 beams"
 
 
 def test_int8_beams(record):
-    subject = Subject(BENCH_MODEL)
+    subject = Subject("openai-community/gpt2")
     workload = dict(generation.workloads(subject))[NAME]()
-    found = {name: entry.run() for name, entry in workload.entries.items()}
+    found = {name: entry.run(*entry.prepare()) for name, entry in workload.entries.items()}
     assert workload.is_right(found["normfast"])
     assert found["CTranslate2"].shape == found["normfast"].shape
     for name, seconds in take_turns(workload.entries, BENCH_ROUNDS).items():

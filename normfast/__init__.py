@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from normfast.generation.patching import patch, unpatch
     from normfast.generation.summary import summarize
     from normfast.hf.processors import TruncationWarper
+    from normfast.models.load import load_quantized
     from normfast.models.quantization import quantize
     from normfast.recipes.run import run
     from normfast.report.ratings import export_ratings, read_ratings
@@ -54,6 +55,7 @@ __all__ = [
     "finetune",
     "generate",
     "linear_scaled_cross_entropy",
+    "load_quantized",
     "metrics",
     "patch",
     "quantize",
@@ -85,6 +87,7 @@ _HOMES = {
     "export_ratings": "report.ratings",
     "finetune": "supervised.finetune",
     "generate": "generation.generate",
+    "load_quantized": "models.load",
     "patch": "generation.patching",
     "quantize": "models.quantization",
     "read_ratings": "report.ratings",

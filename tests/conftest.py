@@ -3,6 +3,8 @@ import signal
 import sys
 import warnings
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial, partialmethod
 
 import pytest
 import torch
@@ -137,14 +139,25 @@ def command(monkeypatch, capsys):
 
 @pytest.fixture
 def tokens_fed(monkeypatch):
-    """The number of tokens in each forward pass of a packed model. A hook would change its way."""
+    """The number of tokens in each native or packed pass. A hook would change the model's way."""
     from normfast.decoding.packed import PackedModel
+    from normfast.models.native import NativeModel
 
-    fed, call = [], PackedModel.__call__
+    fed = []
 
-    def counting(model, tokens, *args, **kwargs):
+    def counting(call, model, tokens, *args, **kwargs):
         fed.append(len(tokens))
         return call(model, tokens, *args, **kwargs)
 
-    monkeypatch.setattr(PackedModel, "__call__", counting)
+    for kind, name in ((PackedModel, "__call__"), (NativeModel, "embed")):
+        monkeypatch.setattr(kind, name, partialmethod(partial(counting, getattr(kind, name))))
     return fed
+
+
+@pytest.fixture(params=["fastest way", "packed way"])
+def either_way(request, monkeypatch):
+    """Runs a test again with no family's description, as a GPU would run it."""
+    from normfast.models.families import FAMILIES
+
+    for name, family in FAMILIES.items() if request.param == "packed way" else ():
+        monkeypatch.setitem(FAMILIES, name, replace(family, description=None))

@@ -138,3 +138,10 @@ def test_a_version_1_study_resumes_from_its_texts_and_reads_its_sheet(tmp_path, 
     )
     assert record["table"][1].pop("huse") == stored["table"][1].pop("huse") == 1
     assert record["table"][1]["perplexity"] == pytest.approx(stored["table"][1]["perplexity"])
+
+
+def test_a_version_1_quantised_model_gives_the_logits_that_it_gave():
+    model = normfast.load_quantized(V1 / "quantized").float()  # int4 blocks under an int8 head
+    expected = torch.tensor(json.loads((V1 / "quantized/logits.json").read_text()))
+    logits = model(torch.arange(5, 11)[None]).logits[0, -1]
+    torch.testing.assert_close(logits, expected, atol=0.03, rtol=0)

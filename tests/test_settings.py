@@ -17,6 +17,10 @@ from normfast.cli.options import flags_of
 from normfast.settings import Config, configured_by, setting
 
 RELEASED = json.loads((Path(__file__).parent / "released_interface.json").read_text())
+# The defaults that docs/upgrading.md lists as changed.
+CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RELEASED["functions"]["bench"]["defaults"]["model"] = repr(CHAT_MODEL)
+RELEASED["commands"]["bench"]["--model"][0] = CHAT_MODEL
 
 
 class Example(Config):

@@ -68,6 +68,7 @@ _CONFIGS = (
     | dict.fromkeys(["bart", "mbart", "marian", "pegasus"], _BART)
 )
 PACKED = sorted(name for name, family in FAMILIES.items() if family.packed)
+NATIVE = sorted(name for name, family in FAMILIES.items() if family.description)
 
 
 @functools.cache

@@ -3,13 +3,18 @@
 #include <sys/mman.h>
 #endif
 
-#include "bindings/ops.h"
+#include "bindings/layers.h"
 #include "cpu/kernels.h"
 
 namespace py = pybind11;
 using namespace normfast;
 
 namespace {
+
+struct BoundBlocks {
+  Blocks model;
+  Buffers buffers;
+};
 
 // The builds that this CPU can run, from the plainest to the widest.
 py::dict supported() {
@@ -41,68 +46,31 @@ void prefer_huge_pages([[maybe_unused]] Address data, [[maybe_unused]] size_t by
 #endif
 }
 
-// `weights` has each norm's two addresses, and then each projection's three.
-void gpt2_block(const Kernels& k, Address hidden, Address out, std::array<Address, 16> weights,
-                float first_epsilon, float second_epsilon, float scale, int64_t inner,
-                MatrixTuple keys, MatrixTuple values, Address slots, Address lengths, int64_t rows,
-                int64_t heads, int64_t dim, int64_t capacity, int threads) {
-  const auto norm = [&](int i, float epsilon) {
-    return BlockArgs::Norm{at<float>(weights[i]), at<float>(weights[i + 1]), epsilon};
-  };
-  const auto layer = [&](int i) {
-    return BlockArgs::Projection{at<void>(weights[i]), at<float>(weights[i + 1]),
-                                 at<float>(weights[i + 2])};
-  };
-  const AttentionArgs attention{nullptr,
-                                matrix(keys),
-                                matrix(values),
-                                at<int64_t>(slots),
-                                at<int64_t>(lengths),
-                                nullptr,
-                                nullptr,
-                                rows,
-                                heads,
-                                dim,
-                                capacity,
-                                0,
-                                scale,
-                                0};
-  const BlockArgs::Norm first = norm(0, first_epsilon), second = norm(2, second_epsilon);
-  k.gpt2_block({at<float>(hidden),
-                at<float>(out),
-                {first, second},
-                layer(4),
-                layer(7),
-                layer(10),
-                layer(13),
-                inner,
-                attention},
-               threads);
-}
-
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   py::class_<Kernels> kernels(module, "Kernels", py::module_local());
   bind_ops<int>(kernels);
+  kernels.def("linear", [](const Kernels& k, py::tuple x, py::tuple weight, py::object bias,
+                           py::tuple out, int threads) {
+    const LinearArgs args{Field(x), Field(weight), Field(bias), Field(out)};
+    const py::gil_scoped_release released;
+    k.linear(args, threads);
+  });
+  py::class_<BoundBlocks>(module, "BoundBlocks", py::module_local(), py::dynamic_attr())
+      .def(py::init([](py::tuple model, py::tuple buffers) {
+        return BoundBlocks{Field(model), Field(buffers)};
+      }));
   kernels.def(
-      "linear",
-      [](const Kernels& k, MatrixTuple x, MatrixTuple weight, Address bias, int64_t bias_stride,
-         MatrixTuple out, int threads) {
-        const LinearArgs args{matrix(x), matrix(weight), at<float>(bias), bias_stride, matrix(out)};
-        (args.weight.col_stride == 1 ? k.linear_by_output : k.linear_by_input)(args, threads);
+      "blocks",
+      [](const Kernels& k, const BoundBlocks& bound, MatrixTuple hidden, Address slots,
+         Address lengths, Address counts, int64_t rows, int64_t capacity, Address out,
+         int threads) {
+        k.blocks({bound.model, bound.buffers, matrix(hidden), at<int64_t>(slots),
+                  at<int64_t>(lengths), at<int64_t>(counts), rows, capacity, at<float>(out)},
+                 threads);
       },
       NoGil());
-  kernels.def(
-      "linear_int8",
-      [](const Kernels& k, MatrixTuple x, Address weight, Address scales, Address bias,
-         MatrixTuple out, int threads) {
-        k.linear_int8(
-            {matrix(x), at<uint8_t>(weight), at<float>(scales), at<float>(bias), matrix(out)},
-            threads);
-      },
-      NoGil());
-  kernels.def("gpt2_block", gpt2_block, NoGil());
   module.def("supported", supported);
   module.def("prefer_huge_pages", prefer_huge_pages);
 #ifdef _OPENMP

@@ -120,29 +120,9 @@ struct CrossEntropyArgs {
   Matrix grad;              // backward, unless its data is null; may be `logits` itself
 };
 
-// out = x @ weight.T + bias, in fp32. One of the weight's strides is 1, and out's rows are dense.
-struct LinearArgs {
-  Matrix x, weight;
-  const float* bias;    // or null
-  int64_t bias_stride;  // between its rows: 0 for a vector. It may be `out` itself
-  Matrix out;
-};
-
-// The same in 8 bits. The weight is stored plus 128, as [outputs / kPanel, inputs / 4, kPanel, 4],
-// padded to whole panels and to whole groups of inputs.
-struct Int8Args {
-  static constexpr int kPanel = 64, kGroup = 64;
-
-  Matrix x;
-  const uint8_t* weight;
-  const float* scales;  // for each output
-  const float* bias;    // or null
-  Matrix out;
-};
-
-// One query for each row, over the cache slots that the row's line of `slots` lists.
+// Each row's newest tokens attend to the cache slots that the row's line of `slots` lists.
 struct AttentionArgs {
-  const float* queries;    // [rows, heads, dim]
+  const float* queries;    // [tokens, heads, dim]
   Matrix keys, values;     // [slots, kv_heads * dim]
   const int64_t* slots;    // [rows, capacity]
   const int64_t* lengths;  // [rows]
@@ -151,27 +131,8 @@ struct AttentionArgs {
   int64_t rows, heads, dim, capacity;
   int64_t window;  // 0 for none
   float scale;
-  float softcap;  // 0 for none
-};
-
-// A GPT-2 block in fp32. Each row's new key and value go to the last of its slots.
-struct BlockArgs {
-  struct Norm {
-    const float *weight, *bias;
-    float epsilon;
-  };
-  struct Projection {
-    void* weight;         // dense [inputs, outputs], or as in Int8Args if there are scales
-    const float* scales;  // or null
-    const float* bias;
-  };
-
-  const float* hidden;  // [rows, heads * dim]
-  float* out;           // the same
-  Norm norms[2];
-  Projection qkv, merge, up, down;
-  int64_t inner;            // the width between `up` and `down`
-  AttentionArgs attention;  // with no queries and no output
+  float softcap;                    // 0 for none
+  const int64_t* counts = nullptr;  // [rows]: each row's tokens. A GPU takes only null, for 1 each
 };
 
 }  // namespace normfast

@@ -16,8 +16,8 @@ pybind11_add_module(_cpu NO_EXTRAS ../bindings/cpu.cpp)
 # template from the standard library, and a build must never be given a wider one's.
 function(add_kernels isa lanes)
   add_library(${isa} OBJECT
-    attention.cpp beam_step.cpp cross_entropy.cpp gpt2_block.cpp kernels.cpp
-    linear_by_input.cpp linear_by_output.cpp linear_int8.cpp sample.cpp)
+    attention.cpp beam_step.cpp blocks.cpp cross_entropy.cpp kernels.cpp
+    linear_by_input.cpp linear_by_output.cpp linear_quantized.cpp sample.cpp)
   target_compile_definitions(${isa} PRIVATE NORMFAST_ISA=${isa} NORMFAST_LANES=${lanes})
   target_compile_options(${isa} PRIVATE ${ARGN})
   target_link_libraries(_cpu PRIVATE ${isa})

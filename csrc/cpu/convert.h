@@ -1,16 +1,34 @@
 // Spans of a matrix to and from contiguous fp32, so that the kernels meet one dtype and one stride.
 #pragma once
 
+#include <type_traits>
+
 #include "common/args.h"
 #include "cpu/simd.h"
 
 namespace normfast::NORMFAST_ISA {
 
-inline Floats from_bf16(Halves h) { return Floats(__builtin_convertvector(h, Words) << 16); }
+// GCC would widen each half of the vector by itself.
+inline Words widened(Halves h) {
+#if NORMFAST_LANES == 16 && defined(__AVX512F__)
+  return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(h)));
+#elif NORMFAST_LANES == 8 && defined(__AVX2__)
+  return Words(_mm256_cvtepu16_epi32(__m128i(h)));
+#else
+  return __builtin_convertvector(h, Words);
+#endif
+}
+
+inline Floats from_bf16(Halves h) { return Floats(widened(h) << 16); }
+
+// The nearest bf16, as a float.
+inline Floats round_to_bf16(Floats x) {
+  const Words w = Words(x), nearest_even = (w + 0x7FFF + (w >> 16 & 1)) & 0xFFFF0000;
+  return Floats(x == x ? nearest_even : Words{} + 0x7FC00000);
+}
 
 inline Halves to_bf16(Floats x) {
-  const Words w = Words(x), nearest_even = (w + 0x7FFF + (w >> 16 & 1)) >> 16;
-  return __builtin_convertvector(x == x ? nearest_even : Words{} + 0x7FC0, Halves);
+  return __builtin_convertvector(Words(round_to_bf16(x)) >> 16, Halves);
 }
 
 #if NORMFAST_LANES == 16 && defined(__AVX512F__)
@@ -37,9 +55,19 @@ inline Halves to_f16(Floats x) {
 }
 #endif
 
-// `width` floats of a row from column `col` on, with -inf past the row's end. They are read in
+template <Dtype D>
+using Element = std::conditional_t<D == Dtype::f32, float, uint16_t>;
+
+template <Dtype D>
+inline Floats load_as_floats(const Element<D>* from) {
+  if constexpr (D == Dtype::f32) return load_once(from);
+  return D == Dtype::f16 ? from_f16(load<Halves>(from)) : from_bf16(load<Halves>(from));
+}
+
+// `width` floats of a row from column `col` on, with `filler` past the row's end. They are read in
 // place where that is possible, and otherwise staged in `buffer`. `width` is whole vectors.
-inline const float* read_span(const Matrix& m, int64_t row, int64_t col, int width, float* buffer) {
+inline const float* read_span(const Matrix& m, int64_t row, int64_t col, int width, float* buffer,
+                              float filler = -kInf) {
   const int n = int(std::min<int64_t>(width, m.cols - col));
   const int64_t stride = m.col_stride;
   if (m.dtype == Dtype::f32) {
@@ -61,7 +89,7 @@ inline const float* read_span(const Matrix& m, int64_t row, int64_t col, int wid
       store(buffer + i, widen(h));
     }
   }
-  std::fill(buffer + n, buffer + width, -kInf);
+  std::fill(buffer + n, buffer + width, filler);
   return buffer;
 }
 

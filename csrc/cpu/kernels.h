@@ -2,7 +2,7 @@
 // that name, and each build is reached through one table.
 #pragma once
 
-#include "common/args.h"
+#include "cpu/layers.h"
 
 namespace normfast {
 
@@ -12,11 +12,9 @@ struct Kernels {
   int64_t (*filter_logits)(const FilterArgs&, int threads);
   int64_t (*beam_step)(const BeamArgs&, int threads);
   void (*cross_entropy)(const CrossEntropyArgs&, int threads);
-  void (*linear_by_input)(const LinearArgs&, int threads);
-  void (*linear_by_output)(const LinearArgs&, int threads);
-  void (*linear_int8)(const Int8Args&, int threads);
+  void (*linear)(const LinearArgs&, int threads);
   void (*attention)(const AttentionArgs&, int threads);
-  void (*gpt2_block)(const BlockArgs&, int threads);
+  void (*blocks)(const BlocksArgs&, int threads);
 };
 
 namespace baseline {
@@ -35,11 +33,7 @@ int64_t sample(const SampleArgs&, int threads);
 int64_t filter_logits(const FilterArgs&, int threads);
 int64_t beam_step(const BeamArgs&, int threads);
 void cross_entropy(const CrossEntropyArgs&, int threads);
-void linear_by_input(const LinearArgs&, int threads);
-void linear_by_output(const LinearArgs&, int threads);
-void linear_int8(const Int8Args&, int threads);
-void attention(const AttentionArgs&, int threads);
-void gpt2_block(const BlockArgs&, int threads);
+void blocks(const BlocksArgs&, int threads);
 }  // namespace NORMFAST_ISA
 #endif
 

@@ -1,157 +1,230 @@
 // x @ weight.T where the weight is stored [out, in], as nn.Linear's is, straight from the live
 // weights.
 //
-// BLAS repacks the weights on every call, which a few rows cannot repay. Here only x is packed,
-// transposed so that its rows are the vector lanes. The weights stream from memory once, in order,
-// to be broadcast, and the next tile is prefetched under the arithmetic of this one. Too few rows
-// to fill the lanes leave them to the outputs instead. Each output is summed in one fixed order, so
-// a row's result does not depend on its batch or the thread count.
-#include "cpu/kernels.h"
-#include "cpu/parallel.h"
-#include "cpu/simd.h"
+// BLAS repacks the weights on every call, which a few rows cannot repay. Here the inputs are the
+// vector lanes, so a row of the weight is loaded as it lies and widened in registers. Each pair of
+// rows has a vector of partial sums, whose lanes are added at the end. Only x is packed. The
+// weights stream from memory once for each block of x, prefetched under the arithmetic.
+#include "cpu/linear.h"
 
 namespace normfast::NORMFAST_ISA {
 namespace {
 
-constexpr int kPanel = 2 * kLanes;           // rows of x in a tile
-constexpr int kCols = kLanes == 16 ? 8 : 6;  // rows of the weight in a tile: what registers hold
-constexpr int kBlockRows = 64, kBlockDepth = 1024;  // a packed block of x, which stays in L2
-constexpr int kFew = kLanes / 2;
-constexpr int kLine = 16;  // floats in a cache line
+constexpr int kRows = 6, kCols = kRegisters / 8;  // a tile of x's rows and the weight's
+constexpr int kStrip = 32;                        // rows of the weight that stay in L2
+constexpr int kChunk = 48;                  // the most vectors of each row of x that stay in L1
+constexpr int64_t kBlockBytes = 384 << 10;  // of x, which stay in L2
 
-struct Block {
-  int64_t row, rows, k, depth;
+// A format says how a step of kInputs inputs is multiplied, as kParts vectors.
+template <Dtype D>
+struct OneVector {
+  static constexpr int kInputs = kLanes, kParts = 1, kBytes = kInputs * sizeof(Element<D>);
+
+  static Floats inputs(const float* x, int) { return load(x); }
+  static Floats weights(const char* w, int) {
+    return load_as_floats<D>(reinterpret_cast<const Element<D>*>(w));
+  }
+  static Floats add_product(Floats sum, Floats x, Floats w) { return sum + x * w; }
 };
 
-// Panel p of the block as [depth, width], with zeros for the rows that x lacks.
-void pack(const Matrix& x, const Block& block, int p, int width, float* panel) {
-  const int rows = int(std::min<int64_t>(kPanel, block.rows - p * kPanel));
-  const float* from = x.floats(block.row + p * kPanel, block.k);
-  if (rows < width) std::fill_n(panel, block.depth * width, 0.f);
-  for (int64_t k0 = 0; k0 < block.depth; k0 += kLine) {
-    const int64_t k1 = std::min(block.depth, k0 + kLine);
-    for (int r = 0; r < rows; ++r) {
-      for (int64_t k = k0; k < k1; ++k)
-        panel[k * width + r] = from[r * x.row_stride + k * x.col_stride];
-    }
-  }
+template <int... I>
+inline Floats every_other(const float* x, int first, std::integer_sequence<int, I...>) {
+  const Floats a = load(x), b = load(x + kLanes);
+  return first ? shuffle<(2 * I + 1)...>(a, b) : shuffle<(2 * I)...>(a, b);
 }
 
-// sums[j][r] = the product of weight row w[j] and the panel's row r. It also prefetches rows
-// [first, last) of the tile that is `ahead` floats further on.
-template <int Vectors>
-__attribute__((noinline)) void multiply(const float* panel, const float* const* w, int64_t depth,
-                                        int64_t ahead, int first, int last, float (*sums)[kPanel]) {
-  Floats acc[kCols][Vectors] = {};
-  const auto accumulate = [&](int64_t k) __attribute__((always_inline)) {
-    Floats x[Vectors];
-    for (int v = 0; v < Vectors; ++v) x[v] = load(panel + k * kPanel + v * kLanes);
-#pragma GCC unroll 12
-    for (int j = 0; j < kCols; ++j) {
-      for (int v = 0; v < Vectors; ++v) acc[j][v] += x[v] * w[j][k];
+// A lane holds two bf16 weights. A shift widens the first, and a mask the second.
+struct Bf16Widened {
+  static constexpr int kInputs = 2 * kLanes, kParts = 2, kBytes = 2 * kInputs;
+
+  static Floats inputs(const float* x, int part) {
+    return round_to_bf16(every_other(x, part, std::make_integer_sequence<int, kLanes>()));
+  }
+  static Floats weights(const char* w, int part) {
+    return Floats(part ? load<Words>(w) & 0xFFFF0000 : load<Words>(w) << 16);
+  }
+  static Floats add_product(Floats sum, Floats x, Floats w) { return sum + x * w; }
+};
+
+#if NORMFAST_LANES == 16 && defined(__AVX512BW__)
+// Both in one instruction. It is in assembly, so that the build still runs on CPUs without it.
+struct Bf16Dot {
+  static constexpr int kInputs = 2 * kLanes, kParts = 1, kBytes = 2 * kInputs;
+
+  static Floats inputs(const float* x, int) {
+    Floats pairs;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(pairs) : "v"(load(x)), "v"(load(x + kLanes)));
+    return pairs;
+  }
+  static Floats weights(const char* w, int) { return load_once(w); }
+  static Floats add_product(Floats sum, Floats x, Floats w) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(x), "v"(w));
+    return sum;
+  }
+};
+
+// Intel's takes longer than the two multiplications that it replaces.
+bool has_fast_bf16_dot() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+#else
+using Bf16Dot = Bf16Widened;
+bool has_fast_bf16_dot() { return false; }
+#endif
+
+// `rows` rows of x from `row` on, as bands of [steps, parts, height] vectors.
+template <class Format>
+void pack(const Matrix& x, int64_t row, int rows, Floats* packed) {
+  constexpr int kSpan = 256;
+  const int64_t vectors = ceil_div(x.cols, Format::kInputs) * Format::kParts;
+  for_each_band(rows, kRows, [&](int first, int height) {
+    for (int r = 0; r < height; ++r) {
+      Floats* to = packed + first * vectors + r;
+      for (int64_t k = 0; k < x.cols; k += kSpan) {
+        alignas(64) float buffer[kSpan];
+        const int width = int(std::min<int64_t>(kSpan, round_up(x.cols - k, Format::kInputs)));
+        const float* from = read_span(x, row + first + r, k, width, buffer, 0);
+        for (int i = 0; i < width; i += Format::kInputs) {
+          for (int part = 0; part < Format::kParts; ++part, to += height) {
+            *to = Format::inputs(from + i, part);
+          }
+        }
+      }
     }
-  };
-  int64_t k = 0;
-  while (k + kLine <= depth) {
-    for (int j = first; j < last; ++j) __builtin_prefetch(w[j] + k + ahead, 0, 2);
+  });
+}
+
+// Runs ahead through the weights, by `pace` bytes for each byte that a tile reads, over 256.
+struct Prefetcher {
+  const char* next;
+  int pace;
+};
+
+// Each row's sums for a strip, kCols outputs to a vector.
+using Sums = Floats[kRows][kStrip / kCols];
+
+// Multiplies a band of x by Cols rows of the weight, and sets or adds to the sums from `place` on.
+template <class Format, int Rows, int Cols>
+__attribute__((always_inline)) inline void tile(const Floats* x, const char* const* rows,
+                                                int64_t offset, int64_t steps, Prefetcher& ahead,
+                                                Sums& sums, int place, bool adds) {
+  constexpr int kStepBytes = Cols * Format::kBytes;
+  Floats acc[Rows][Cols] = {};
+  const char* w[Cols];
+  for (int j = 0; j < Cols; ++j) w[j] = rows[j] + offset;
+  const char* next = ahead.next;
+  const int advance = kStepBytes * ahead.pace / 256;
+#pragma GCC unroll 1
+  for (int64_t k = 0; k < steps * Format::kBytes; k += Format::kBytes, next += advance) {
+#pragma GCC unroll 4
+    for (int i = 0; i < kStepBytes; i += 64) __builtin_prefetch(next + i, 0, 2);
 #pragma GCC unroll 2
-    for (const int64_t end = k + kLine; k < end; ++k) accumulate(k);
-  }
-  for (; k < depth; ++k) accumulate(k);
-#pragma GCC unroll 12
-  for (int j = 0; j < kCols; ++j) {
-    for (int v = 0; v < Vectors; ++v) store(&sums[j][v * kLanes], acc[j][v]);
-  }
-}
-
-// Adds `sums` to `cols` outputs of the block's row r, which start as the bias.
-inline void add(const LinearArgs& args, const Block& block, int r, int64_t col, int cols,
-                const float* sums, int stride) {
-  static constexpr float kNoBias[std::max(kCols, kLanes)] = {};
-  float* out = args.out.floats(block.row + r, col);
-  const int64_t at = (block.row + r) * args.bias_stride + col;
-  const float* base = block.k ? out : args.bias ? args.bias + at : kNoBias;
-  for (int j = 0; j < cols; ++j) out[j] = base[j] + sums[j * stride];
-}
-
-// The block's share of output columns [col, col + kCols).
-void tile(const LinearArgs& args, const Block& block, const float* packed, int64_t col) {
-  const int cols = int(std::min<int64_t>(kCols, args.weight.rows - col));
-  const int panels = int(ceil_div(block.rows, kPanel));
-  const int64_t ahead = col + 2 * kCols <= args.weight.rows ? kCols * args.weight.row_stride : 0;
-  const float* w[kCols];
-  for (int j = 0; j < kCols; ++j) w[j] = args.weight.floats(col + std::min(j, cols - 1), block.k);
-  for (int p = 0; p < panels; ++p) {
-    const int rows = int(std::min<int64_t>(kPanel, block.rows - p * kPanel));
-    float* out = args.out.floats(block.row + p * kPanel, col);
-    for (int r = 0; r < rows; ++r) __builtin_prefetch(out + r * args.out.row_stride + cols, 1, 2);
-    alignas(64) float sums[kCols][kPanel];
-    (rows > kLanes ? multiply<2> : multiply<1>)(packed + p * kPanel * block.depth, w, block.depth,
-                                                ahead, kCols * p / panels, kCols * (p + 1) / panels,
-                                                sums);
-    for (int r = 0; r < rows; ++r) add(args, block, p * kPanel + r, col, cols, &sums[0][r], kPanel);
-  }
-}
-
-// The same for kLanes columns and at most Rows rows: squares of the weight are turned in registers.
-template <int Rows>
-void thin_tile(const LinearArgs& args, const Block& block, const float* packed, int64_t col) {
-  const int cols = int(std::min<int64_t>(kLanes, args.weight.rows - col));
-  const int64_t stride = args.weight.row_stride;
-  const float* w = args.weight.floats(col, block.k);
-  Floats acc[Rows] = {};
-  const auto accumulate = [&](Floats weights, int64_t k) __attribute__((always_inline)) {
-#pragma GCC unroll 8
-    for (int r = 0; r < Rows; ++r) acc[r] += weights * packed[k * kFew + r];
-  };
-  const int64_t ahead = col + 2 * kLanes <= args.weight.rows ? kLanes * stride : 0;
-  int64_t k = 0;
-  for (; cols == kLanes && k + kLanes <= block.depth; k += kLanes) {
-    Floats square[kLanes];
-#pragma GCC unroll 16
-    for (int j = 0; j < kLanes; ++j) {
-      square[j] = load_once(w + j * stride + k);
-      __builtin_prefetch(w + j * stride + k + ahead, 0, 2);
+    for (int part = 0; part < Format::kParts; ++part, x += Rows) {
+      Floats weights[Cols];
+#pragma GCC unroll 4
+      for (int j = 0; j < Cols; ++j) weights[j] = Format::weights(w[j] + k, part);
+#pragma GCC unroll 6
+      for (int r = 0; r < Rows; ++r) {
+        const Floats inputs = load_once(x + r);
+#pragma GCC unroll 4
+        for (int j = 0; j < Cols; ++j) {
+          acc[r][j] = Format::add_product(acc[r][j], inputs, weights[j]);
+        }
+      }
     }
-    transpose(square);
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) accumulate(square[i], k + i);
   }
-  for (; k < block.depth; ++k) {
-    Floats weights{};
-    for (int j = 0; j < cols; ++j) weights[j] = w[j * stride + k];
-    accumulate(weights, k);
+  ahead.next = next;
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 2
+    for (int j = 0; j < Cols; j += kCols) {
+      Floats& sum = sums[r][(place + j) / kCols];
+      const Floats part = fold<1, kCols>(&acc[r][j]);
+      sum = adds ? sum + part : part;
+    }
   }
-  float sums[Rows][kLanes];
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) store(sums[r], acc[r]);
-  for (int r = 0; r < block.rows; ++r) add(args, block, r, col, cols, sums[r], 1);
+}
+
+// kStrip rows of the weight. Past its last row, that one is repeated.
+template <class Format>
+struct Strip {
+  const char* rows[kStrip];
+  int64_t steps, chunk;
+  bool has_tail;  // a last, partial step. It is copied, so that nothing past a row is read
+  const char* tails[kStrip];
+  char padded[kStrip][Format::kBytes];
+
+  Strip(const Matrix& weight, int64_t col)
+      : steps(weight.cols / Format::kInputs), has_tail(weight.cols % Format::kInputs) {
+    chunk = steps ? ceil_div(steps, ceil_div(steps * Format::kParts, kChunk)) : 1;
+    const int64_t whole = steps * Format::kBytes, bytes = weight.cols * size_of(weight.dtype);
+    for (int j = 0; j < kStrip; ++j) {
+      rows[j] = static_cast<const char*>(weight.at(std::min(col + j, weight.rows - 1), 0));
+      if (!has_tail) continue;
+      std::fill(std::copy(rows[j] + whole, rows[j] + bytes, padded[j]), std::end(padded[j]), 0);
+      tails[j] = padded[j];
+    }
+  }
+
+  // A chunk of x meets `together` rows of the weight before the next chunk is read.
+  template <int Rows>
+  __attribute__((noinline)) void multiply(const Floats* x, int together, Prefetcher& ahead,
+                                          Sums& sums) const {
+    constexpr int kWide = Rows <= 2 ? 4 : kCols;  // enough sums to hide their latency
+    constexpr int kStep = Rows * Format::kParts;
+    for (int first = 0; first < kStrip; first += together) {
+      for (int64_t step = 0; step < steps; step += chunk) {
+        for (int j = first; j < first + together; j += kWide) {
+          tile<Format, Rows, kWide>(x + step * kStep, rows + j, step * Format::kBytes,
+                                    std::min(chunk, steps - step), ahead, sums, j, step > 0);
+        }
+      }
+    }
+    for (int j = 0; has_tail && j < kStrip; j += kWide) {
+      tile<Format, Rows, kWide>(x + steps * kStep, tails + j, 0, 1, ahead, sums, j, steps > 0);
+    }
+  }
+};
+
+template <class Format>
+void compute(const LinearArgs& args, Worker& worker) {
+  const Matrix& weight = args.weight.values;
+  const int64_t vectors = ceil_div(weight.cols, Format::kInputs) * Format::kParts;
+  const int64_t tallest = std::clamp<int64_t>(kBlockBytes / sizeof(Floats) / vectors, 48, 144);
+  const int64_t height = ceil_div(args.x.rows, ceil_div(args.x.rows, tallest));
+  const int64_t strips = ceil_div(weight.rows, kStrip);
+  const int64_t row_bytes = weight.row_stride * size_of(weight.dtype);
+  Floats* packed = worker.scratch<Floats>(height * vectors);
+  int64_t packed_row = -1;
+  worker.share(ceil_div(args.x.rows, height) * strips, [&](int64_t i) {
+    const int64_t row = i / strips * height, col = i % strips * kStrip;
+    const int rows = int(std::min(height, args.x.rows - row)), bands = int(ceil_div(rows, kRows));
+    if (std::exchange(packed_row, row) != row) pack<Format>(args.x, row, rows, packed);
+    // One band reads each weight once, and so it goes through them in order.
+    const Strip<Format> strip(weight, col);
+    const int together = bands == 1 ? 4 : kStrip;
+    Prefetcher ahead{strip.rows[0] + together * row_bytes, int(ceil_div(256, bands))};
+    for_each_band(rows, kRows, [&](int first, int band) {
+      Sums sums;
+      with_constant<kRows>(band, [&](auto n) {
+        strip.template multiply<n>(packed + first * vectors, together, ahead, sums);
+      });
+      for (int r = 0; r < band; ++r) {
+        write_sums<kStrip>(args, row + first + r, col,
+                           [&](int j) { return fold<kCols, kLanes / kCols>(&sums[r][j / kCols]); });
+      }
+    });
+  });
 }
 
 }  // namespace
 
-void linear_by_output(const LinearArgs& args, int threads) {
-  const int64_t rows = args.x.rows, depth = args.x.cols, cols = args.weight.rows;
-  const int64_t block_depth = round_up(ceil_div(depth, ceil_div(depth, kBlockDepth)), kLine);
-  const Buffer<float> packed(kBlockRows * block_depth);
-#pragma omp parallel num_threads(threads) if (threads > 1 && depth * cols >= 1 << 15)
-  for (int64_t row = 0; row < rows; row += kBlockRows) {
-    for (int64_t k = 0; k < depth; k += block_depth) {
-      const Block block{row, std::min<int64_t>(kBlockRows, rows - row), k,
-                        std::min(block_depth, depth - k)};
-      const bool few = block.rows <= kFew;
-      const auto thin = block.rows == 1          ? thin_tile<1>
-                        : block.rows <= kFew / 2 ? thin_tile<kFew / 2>
-                                                 : thin_tile<kFew>;
-      const auto compute = few ? thin : tile;
-      const int step = few ? kLanes : kCols;
-#pragma omp for schedule(static)
-      for (int p = 0; p < int(ceil_div(block.rows, kPanel)); ++p) {
-        pack(args.x, block, p, few ? kFew : kPanel, &packed[p * kPanel * block.depth]);
-      }
-#pragma omp for schedule(guided, 8)
-      for (int64_t col = 0; col < cols; col += step) compute(args, block, packed.data(), col);
-    }
+void linear_by_output(const LinearArgs& args, Worker& worker) {
+  switch (args.weight.values.dtype) {
+    case Dtype::f32:
+      return compute<OneVector<Dtype::f32>>(args, worker);
+    case Dtype::f16:
+      return compute<OneVector<Dtype::f16>>(args, worker);
+    case Dtype::bf16:
+      return (has_fast_bf16_dot() ? compute<Bf16Dot> : compute<Bf16Widened>)(args, worker);
   }
 }
 

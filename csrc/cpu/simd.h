@@ -17,6 +17,11 @@
 namespace normfast::NORMFAST_ISA {
 
 constexpr int kLanes = NORMFAST_LANES;
+#ifdef __aarch64__
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = kLanes == 16 ? 32 : 16;
+#endif
 constexpr float kInf = __builtin_inff();
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
@@ -37,8 +42,8 @@ inline V load(const void* from) {
 }
 
 // One load, in program order. GCC would repeat a plain one for each use, and a row is unaligned.
-inline Floats load_once(const float* from) {
-  typedef Floats Unaligned __attribute__((aligned(4), may_alias));
+inline Floats load_once(const void* from) {
+  typedef Floats Unaligned __attribute__((aligned(1), may_alias));
   return *reinterpret_cast<const volatile Unaligned*>(from);
 }
 
@@ -115,6 +120,28 @@ __attribute__((always_inline)) inline void transpose(Floats (&square)[kLanes]) {
     exchange<Size>(square[i], square[i + Size], std::make_integer_sequence<int, kLanes>());
   }
   if constexpr (Size > 1) transpose<Size / 2>(square);
+}
+
+// In each four lanes: a0 + a1, a2 + a3, b0 + b1, b2 + b3.
+template <int... I>
+inline Floats add_pairs(Floats a, Floats b, std::integer_sequence<int, I...>) {
+  return shuffle<(I / 4 * 4 + I % 2 * 2 + (I & 2) * kLanes / 2)...>(a, b) +
+         shuffle<(I / 4 * 4 + I % 2 * 2 + (I & 2) * kLanes / 2 + 1)...>(a, b);
+}
+
+// Merges Count vectors that each hold the parts of Sums sums into one that holds them all. So
+// fold<1, kLanes> leaves in lane i the sum of vector i's lanes, and it may be done in stages.
+template <int Sums, int Count>
+__attribute__((always_inline)) inline Floats fold(const Floats* v) {
+  if constexpr (Count == 1) {
+    return *v;
+  } else {
+    constexpr std::make_integer_sequence<int, kLanes> lanes;
+    Floats a = fold<Sums, Count / 2>(v), b = fold<Sums, Count / 2>(v + Count / 2);
+    if constexpr (Sums * Count <= 4) return add_pairs(a, b, lanes);
+    exchange<Sums * Count / 2>(a, b, lanes);
+    return a + b;
+  }
 }
 
 // Bit i is lane i of the mask.

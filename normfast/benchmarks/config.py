@@ -6,7 +6,7 @@ from typing import Any
 from normfast.settings import Config, Flag, setting
 from normfast.shared_settings import A_PATH, Folder
 
-BENCH_MODEL, BENCH_ROUNDS = "openai-community/gpt2", 5
+BENCH_MODEL, BENCH_ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 5
 
 
 class BenchConfig(Config):
@@ -19,7 +19,7 @@ class BenchConfig(Config):
         flag=Flag(str),
     )
     only: str | Sequence[str] = setting(
-        'Keep the workloads whose names contain one of these, such as "sample" or "int8".',
+        'Keep the workloads whose names contain one of these, such as "chat" or "int8".',
         default=(),
         flag=Flag(list[str]),
     )

@@ -1,4 +1,4 @@
-"""The workloads of `generate`: 24-token prompts, and exactly 40 new tokens."""
+"""Sampling and beam search in `generate`, with 24-token prompts, and exactly 40 new tokens."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfast.benchmarks import peers
+from normfast.benchmarks import machine, peers
 from normfast.benchmarks.subject import Subject
 from normfast.benchmarks.timing import Entry, Workload, Workloads
 from normfast.generation.generate import generate
-from normfast.models.tokens import eos_ids
 
 _LENGTH, _NEW, _CHECKED = 24, 40, 4  # tokens, tokens and rows
 _TOP_P = {"do_sample": True, "top_p": 0.95, "top_k": 0, "temperature": 1.0}
@@ -25,29 +24,32 @@ _WORK: dict[str, tuple[int, Mapping[str, Any]]] = {
 _SLACK = {"float32": (0.03, 0.02), "int8": (0.15, 0.3)}
 
 
-def _generate(function: Any, model: Any, ids: Tensor, settings: Mapping[str, Any]) -> Tensor:
-    fixed = {"min_new_tokens": _NEW, "max_new_tokens": _NEW, "repetition_penalty": 1.0}
+def new_tokens(
+    function: Any, model: Any, ids: Tensor, settings: Mapping[str, Any], count: int = _NEW
+) -> Tensor:
+    """Return exactly `count` tokens from `function`, which is ours or a model's `generate`."""
+    fixed = {"min_new_tokens": count, "max_new_tokens": count, "repetition_penalty": 1.0}
     sequences: Tensor = function(
         model, ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **fixed, **settings
     )
-    return sequences[:, -_NEW:]
+    return sequences[:, -count:]
 
 
-def _logprobs(subject: Subject, prompts: Tensor, new: Tensor) -> Tensor:
+def logprobs(subject: Subject, prompts: Tensor, new: Tensor) -> Tensor:
     """Return [rows, new tokens, V] log-probabilities under the fp32 model, with EOS banned."""
     model = subject.model
     if model.config.is_encoder_decoder:
         logits = model(prompts, labels=new.contiguous()).logits
     else:
-        ids = torch.cat([prompts, new], 1)
-        logits = model(ids, attention_mask=torch.ones_like(ids)).logits[:, -_NEW - 1 : -1]
-    logits[..., list(eos_ids(model, subject.tokenizer))] = -torch.inf
-    logprobs: Tensor = logits.log_softmax(-1)
-    return logprobs
+        ids = torch.cat([prompts, new[:, :-1]], 1)
+        logits = model(ids, attention_mask=torch.ones_like(ids)).logits[:, -new.shape[1] :]
+    logits[..., subject.eos_ids] = -torch.inf
+    normalized: Tensor = logits.log_softmax(-1)
+    return normalized
 
 
 def mean_logprob(subject: Subject, prompts: Tensor, new: Tensor) -> float:
-    return float(_logprobs(subject, prompts, new).gather(-1, new[..., None]).mean())
+    return float(logprobs(subject, prompts, new).gather(-1, new[..., None]).mean())
 
 
 def _checker(
@@ -59,30 +61,33 @@ def _checker(
     def score(new: Tensor) -> float:
         if "top_p" not in settings:
             return mean_logprob(subject, prompts[:_CHECKED], new[:_CHECKED])
-        logprobs = _logprobs(subject, prompts[:_CHECKED], new[:_CHECKED])
-        chosen = logprobs.gather(-1, new[:_CHECKED, :, None])
-        above = (logprobs.exp() * (logprobs > chosen)).sum(-1)
+        exact = logprobs(subject, prompts[:_CHECKED], new[:_CHECKED])
+        chosen = exact.gather(-1, new[:_CHECKED, :, None])
+        above = (exact.exp() * (exact > chosen)).sum(-1)
         return float((above < settings["top_p"]).float().mean())
 
     if "top_p" in settings:
         least = 1 - outside
     else:
         model = subject.model
-        least = score(_generate(type(model).generate, model, prompts, settings)) - shortfall
+        least = score(new_tokens(type(model).generate, model, prompts, settings)) - shortfall
     return lambda new: new.shape == (len(prompts), _NEW) and score(new) >= least
 
 
 def _workload(subject: Subject, name: str, dtype: str, peer: peers.CTranslate2) -> Workload:
     count, settings = _WORK[name]
     prompts, model = subject.prompts(count, _LENGTH), subject.model
-    own = subject.int8 if dtype == "int8" else model
-    runs = {"normfast": partial(_generate, generate, own, prompts, settings)}
+    own = subject.in_dtype(dtype)
+    runs = {"normfast": partial(new_tokens, generate, own, prompts, settings)}
     if dtype == "float32":
-        runs["transformers"] = partial(_generate, type(model).generate, model, prompts, settings)
-    if "CTranslate2" in peers.installed() and not model.config.is_encoder_decoder:
-        runs["CTranslate2"] = partial(peer.generate, prompts, _NEW, settings)
+        runs["transformers"] = partial(new_tokens, type(model).generate, model, prompts, settings)
     entries = {entry: Entry(run) for entry, run in runs.items()}
-    return Workload(entries, _checker(subject, prompts, settings, dtype))
+    if peer.can_run:
+        entries["CTranslate2"] = peer.entry(prompts, _NEW, settings)
+    costs = machine.generation_costs(
+        own, count, _LENGTH, _NEW, count * settings.get("num_beams", 1)
+    )
+    return Workload(entries, _checker(subject, prompts, settings, dtype), costs=costs)
 
 
 def workloads(subject: Subject) -> Workloads:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from normfast.benchmarks.subject import Subject
-from normfast.benchmarks.timing import Entry, Workload, Workloads
+from normfast.benchmarks.timing import Cost, Entry, Workload, Workloads
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear import linear
 from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
@@ -55,16 +55,19 @@ def _linear_loss(subject: Subject, trained: bool) -> Workload:
     hidden, weight, _, targets = subject.head
     leaves = hidden.detach().requires_grad_(), weight.detach().requires_grad_(trained)
     ours = {"normfast": linear_scaled_cross_entropy}
-    return _compared(ours, _eager_linear, lambda: leaves, targets)
+    products = [Cost(weight.nbytes, {"fp32": 2 * len(hidden) * weight.numel()})] * (2 + trained)
+    return _compared(ours, _eager_linear, lambda: leaves, targets)._replace(costs=products)
 
 
-def _product(subject: Subject, rows: int) -> Workload:
-    hidden, weight, logits, _ = subject.head
+def _product(subject: Subject, rows: int, dtype: str) -> Workload:
+    hidden, weight = (x.to(getattr(torch, dtype)) for x in subject.head[:2])
+    exact, is_half = hidden[:rows].float() @ weight.float().T, dtype != "float32"
     products = {"normfast": linear, "torch": functional.linear}
     return Workload(
         {name: Entry(partial(x, hidden[:rows], weight, None)) for name, x in products.items()},
-        partial(torch.allclose, logits[:rows], rtol=1e-4, atol=1e-3),
+        lambda out: torch.allclose(out.float(), exact, rtol=1e-2 if is_half else 1e-4, atol=1e-3),
         {"a bare read": Entry(weight.sum)},
+        costs=[Cost(weight.nbytes, {"half" if is_half else "fp32": 2 * rows * weight.numel()})],
     )
 
 
@@ -72,5 +75,8 @@ def workloads(subject: Subject) -> Workloads:
     yield "loss, 1,024 rows", partial(_loss, subject)
     yield "loss with a frozen head, 1,024 rows", partial(_linear_loss, subject, False)
     yield "loss with a trained head, 1,024 rows", partial(_linear_loss, subject, True)
-    for rows in (1, 8, 64, 1024):
-        yield f"head's product, {rows:,} row{'s' * (rows > 1)}", partial(_product, subject, rows)
+    for dtype in dict.fromkeys(["float32", subject.dtype]):
+        suffix = "" if dtype == "float32" else f", in {dtype}"
+        for rows in (1, 8, 64, 1024):
+            name = f"head's product, {rows:,} {'row' if rows == 1 else 'rows'}{suffix}"
+            yield name, partial(_product, subject, rows, dtype)

@@ -1,10 +1,12 @@
-"""CTranslate2 and llama.cpp, behind the calls that the workloads make."""
+"""CTranslate2 and llama.cpp's samplers, behind the calls that the workloads make."""
 
+import copy
 import ctypes
 import importlib
 import tempfile
 import weakref
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from importlib import metadata
 from typing import Any
@@ -14,6 +16,8 @@ import torch
 from torch import Tensor
 
 from normfast.benchmarks.subject import Subject
+from normfast.benchmarks.timing import Entry
+from normfast.ops.cpu import release_threads
 
 PACKAGES = {"CTranslate2": "ctranslate2", "llama.cpp": "llama-cpp-python"}
 
@@ -25,33 +29,54 @@ def installed() -> dict[str, str]:
 
 
 class CTranslate2:
-    """A causal model, converted on first use, at torch's thread count."""
+    """A causal model, converted on first use, at torch's thread count.
+
+    Once a process has more OpenMP threads than cores, even idle ones, they all sleep between
+    products in place of spinning. That slows CTranslate2 threefold, and llama.cpp twofold. So its
+    threads never exist beside torch's: for each call it is loaded and warmed up, off the clock.
+    """
 
     def __init__(self, subject: Subject, compute_type: str) -> None:
         self._subject, self._compute_type = subject, compute_type
+        self.can_run = "CTranslate2" in installed() and not subject.own.config.is_encoder_decoder
 
     @cached_property
-    def _generator(self) -> Any:
-        library = importlib.import_module("ctranslate2")
-        converter = library.converters.TransformersConverter(self._subject.name)
-        converter.load_model = lambda *_, **__: self._subject.model  # its own would open a pickle
-        with tempfile.TemporaryDirectory() as folder:
-            converter.convert(folder, force=True)
-            return library.Generator(
-                folder, compute_type=self._compute_type, intra_threads=torch.get_num_threads()
-            )
-
-    def generate(self, prompts: Tensor, new_tokens: int, settings: Mapping[str, Any]) -> Tensor:
-        results = self._generator.generate_batch(
-            list(map(self._subject.tokenizer.convert_ids_to_tokens, prompts.tolist())),
-            min_length=new_tokens,
-            max_length=new_tokens,
-            include_prompt_in_result=False,  # so that it reads a prompt in one pass
-            beam_size=settings.get("num_beams", 1),
-            sampling_topk=settings.get("top_k", 1),
-            sampling_topp=settings.get("top_p", 1),
+    def _folder(self) -> tempfile.TemporaryDirectory[str]:
+        converters, folder = (
+            importlib.import_module("ctranslate2").converters,
+            tempfile.TemporaryDirectory(),
         )
-        return torch.tensor([result.sequences_ids[0] for result in results])
+        converter = converters.TransformersConverter(self._subject.name)
+        # Its own loader would open a pickle, and it deletes each layer that it has converted.
+        converter.load_model = lambda *_, **__: copy.deepcopy(self._subject.model)
+        converter.convert(folder.name, quantization=self._compute_type, force=True)
+        return folder
+
+    def entry(self, prompts: Tensor, new_tokens: int, settings: Mapping[str, Any]) -> Entry:
+        tokens = list(map(self._subject.tokenizer.convert_ids_to_tokens, prompts.tolist()))
+
+        def generate(generator: Any) -> Tensor:
+            results = generator.generate_batch(
+                tokens,
+                min_length=new_tokens,
+                max_length=new_tokens,
+                include_prompt_in_result=False,  # so that it reads a prompt in one pass
+                beam_size=settings.get("num_beams", 1),
+                sampling_topk=settings.get("top_k", 1),
+                sampling_topp=settings.get("top_p", 1),
+            )
+            return torch.tensor([result.sequences_ids[0] for result in results])
+
+        def load() -> tuple[Any]:
+            options = {"compute_type": self._compute_type, "intra_threads": torch.get_num_threads()}
+            kind, folder = importlib.import_module("ctranslate2").Generator, self._folder.name
+            release_threads()
+            with ThreadPoolExecutor(1) as loader:  # whose OpenMP threads end with it
+                generator = loader.submit(kind, folder, **options).result()
+            generate(generator)
+            return (generator,)
+
+        return Entry(generate, load)
 
 
 class LlamaSampler:

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from normfast import storage
-from normfast.benchmarks import generation, head, machine, peers, sampling
+from normfast.benchmarks import generation, greedy, head, machine, peers, sampling
 from normfast.benchmarks.config import BenchConfig
 from normfast.benchmarks.subject import Subject
-from normfast.benchmarks.timing import measure, using_threads
+from normfast.benchmarks.timing import Workload, measure, using_threads
 from normfast.ops import backend
 from normfast.report.bench import FORMAT_VERSION, write_bench
 from normfast.settings import configured_by
@@ -32,6 +32,19 @@ def _described(model: str, rounds: int) -> dict[str, Any]:
     }
 
 
+def _result(name: str, workload: Workload, rounds: int, limits: dict[str, float]) -> dict[str, Any]:
+    """Time a workload. Its share of the limit is the machine's least time over normfast's time."""
+    entries, share = measure(workload, rounds), None
+    if ours := entries[0]["seconds"]:
+        if workload.costs:
+            share = machine.least_seconds(workload.costs, limits) / ours["value"]
+        else:
+            share = next(
+                (x["ratio"]["value"] for x in entries if x["is_limit"] and x["ratio"]), None
+            )
+    return {"workload": name, "entries": entries, "share_of_limit": share}
+
+
 @configured_by(BenchConfig)
 def bench(config: BenchConfig) -> dict[str, Any]:
     """Time normfast on the CPU, beside each peer that is installed and the machine's limits.
@@ -44,14 +57,15 @@ def bench(config: BenchConfig) -> dict[str, Any]:
 
     Example:
         ```python
-        record = normfast.bench("openai-community/gpt2", only="sample")
+        record = normfast.bench("HuggingFaceTB/SmolLM2-135M-Instruct", only="chat")
         ```
     """
     only, rounds = config.only, config.rounds
     if config.output_dir is not None:
         storage.claim_empty(Path(config.output_dir))
     subject = Subject(os.fspath(config.model))
-    workloads = dict(x for part in (sampling, head, generation) for x in part.workloads(subject))
+    parts = greedy, generation, sampling, head
+    workloads = dict(x for part in parts for x in part.workloads(subject))
     words = [word.casefold() for word in ([only] if isinstance(only, str) else only)] or [""]
     for word in words:
         if not any(word in name for name in workloads):
@@ -62,7 +76,7 @@ def bench(config: BenchConfig) -> dict[str, Any]:
         run, limits, results = _described(subject.name, rounds), machine.limits(rounds), []
         for name, build in workloads.items():
             if any(word in name for word in words):
-                results.append({"workload": name, "entries": measure(build(), rounds)})
+                results.append(_result(name, build(), rounds, limits))
                 if config.callback:
                     config.callback(results[-1])
     record = {"format_version": FORMAT_VERSION, "run": run, "limits": limits, "results": results}

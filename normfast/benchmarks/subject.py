@@ -9,7 +9,8 @@ from torch import Tensor
 from normfast.data.prompts import starter_prompts
 from normfast.models.load import load_generator, load_tokenizer
 from normfast.models.quantization import quantize
-from normfast.models.tokens import encode
+from normfast.models.quantized_layers import quantized_bits
+from normfast.models.tokens import encode, eos_ids
 
 
 class Head(NamedTuple):
@@ -22,19 +23,40 @@ class Head(NamedTuple):
 
 
 class Subject:
+    """Holds a model as `from_pretrained` gives it, which is `own`, and in other precisions."""
+
     def __init__(self, name: str) -> None:
-        self.name, self.model = name, load_generator(name).requires_grad_(False)
-        self.tokenizer = load_tokenizer(name)
+        self.name, self.own = name, load_generator(name, "auto").requires_grad_(False)
+        if quantized_bits(self.own):
+            raise ValueError(f"{name} is quantised: give the model that it was made from")
+        self.dtype, self.tokenizer = (
+            str(self.own.dtype).removeprefix("torch."),
+            load_tokenizer(name),
+        )
+        self.vocab: int = self.own.get_output_embeddings().out_features
+        self.eos_ids = sorted(eos_ids(self.own, self.tokenizer))
+        self._models = {self.dtype: self.own}
         text = " ".join(starter_prompts())
-        (ids,) = encode(self.model, self.tokenizer, [text], special=False)
+        (ids,) = encode(self.own, self.tokenizer, [text], special=False)
         self._ids = torch.tensor(ids)
 
     def prompts(self, count: int, length: int) -> Tensor:
         return self._ids[: count * length].view(count, length)
 
-    @cached_property
-    def int8(self) -> Any:
-        return quantize(self.model)
+    def in_dtype(self, dtype: str) -> Any:
+        """Return the model in one of `DTYPES`."""
+        if dtype not in self._models:
+            self._models[dtype] = (
+                quantize(self.own, int(dtype.removeprefix("int")))
+                if dtype.startswith("int")
+                else load_generator(self.name, dtype).requires_grad_(False)
+            )
+        return self._models[dtype]
+
+    @property
+    def model(self) -> Any:
+        """The model in fp32, by which results are checked."""
+        return self.in_dtype("float32")
 
     @cached_property
     def head(self) -> Head:

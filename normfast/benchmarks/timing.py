@@ -1,7 +1,7 @@
 """Checking a workload's entries, and then timing them in turn."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from statistics import median
 from typing import Any, NamedTuple
@@ -19,11 +19,19 @@ class Entry(NamedTuple):
     prepare: Callable[[], tuple[Any, ...]] = tuple  # run's arguments, made outside the clock
 
 
+class Cost(NamedTuple):
+    """What one pass over some weights cannot do without."""
+
+    size: float  # bytes that are read from memory
+    operations: Mapping[str, float]  # additions and multiplications: "fp32", "half" or "integer"
+
+
 class Workload(NamedTuple):
     entries: Mapping[str, Entry]  # normfast's first
     is_right: Callable[[Any], bool]  # of an entry's first result
     limits: Mapping[str, Entry] = {}  # what the machine needs just to move the data
     threads: int | None = None
+    costs: Sequence[Cost] = ()  # where no entry of `limits` could show the least time
 
 
 Workloads = Iterator[tuple[str, Callable[[], Workload]]]  # each is built only if it is wanted
@@ -47,6 +55,7 @@ def _turn(entry: Entry) -> float:
         start = time.perf_counter()
         entry.run(*arguments)
         times.append(time.perf_counter() - start)
+        del arguments  # before the next are made, since they may hold threads
     return median(times)
 
 

@@ -62,7 +62,7 @@ def generate(
     ] = None,
     seed: Annotated[int | None, Option(help="Fixes the samples.")] = None,
     batch_size: Annotated[int, Option(help="Prompts at a time.")] = 32,
-    dtype: Annotated[str, Option(help="float32, bfloat16, float16 or int8.")] = "float32",
+    dtype: Annotated[str, Option(help="float32, bfloat16, float16, int8 or int4.")] = "float32",
 ) -> None:
     """Complete a prompt as streamed text, or a file of prompts as JSONL."""
     if (prompt is None) == (prompts is None):

@@ -30,7 +30,7 @@ def train(
         Option(help="Or its labels to avoid, such as insult,threat. Once for each reward."),
     ] = None,
     reward_dtype: Annotated[
-        str, Option(help="The reward models' dtype: float32, bfloat16, float16 or int8.")
+        str, Option(help="The reward models' dtype: float32, bfloat16, float16, int8 or int4.")
     ] = "float32",
 ) -> None:
     """Teach a language model to write fewer norm-breaking sentences."""

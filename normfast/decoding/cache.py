@@ -1,5 +1,6 @@
 """A paged KV cache, which stores a token once for all the rows that share it."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 import torch
@@ -23,11 +24,6 @@ def _extended(tensor: Tensor, dim: int, size: int) -> Tensor:
     larger = tensor.new_empty(shape)
     larger.narrow(dim, 0, tensor.shape[dim]).copy_(tensor)
     return larger
-
-
-def _storage_for(states: Tensor, slots: int) -> Tensor:
-    shape = states.shape[1:]
-    return backend.select(states.device).empty(states, slots, shape.numel()).view(slots, *shape)
 
 
 class Cache:
@@ -70,10 +66,15 @@ class Cache:
         self.tokens[: len(ids)] = sizes.new_tensor(ids)
         self.layers: dict[Hashable, tuple[Tensor, ...]] = {}  # as a rule, [S, H, D] keys and values
 
+    def add_layer(self, layer: Hashable, like: Tensor, *shapes: Sequence[int]) -> None:
+        """Make room in every slot for a state of each of `shapes`, in the dtype of `like`."""
+        empty, slots = backend.select(like.device).empty, len(self.tokens)
+        self.layers[layer] = tuple(empty(like, slots, math.prod(x)).view(slots, *x) for x in shapes)
+
     def write(self, layer: Hashable, slots: Tensor, *states: Tensor) -> tuple[Tensor, ...]:
         """Store each of the [N, ...] `states` at [N] `slots`, and return all that the layer has."""
         if layer not in self.layers:
-            self.layers[layer] = tuple(_storage_for(x, len(self.tokens)) for x in states)
+            self.add_layer(layer, states[0], *(x.shape[1:] for x in states))
         for stored, new in zip(self.layers[layer], states, strict=True):
             stored.index_copy_(0, slots, new)
         return self.layers[layer]

@@ -37,6 +37,6 @@ class Decoder:
     def start(self, prompts: Sequence[Sequence[int]], samples: int, new_tokens: int) -> Batch:
         """Return a batch of `samples` rows for each prompt. No row's logits depend on another."""
         if self.packed is not None:
-            kind = NativeBatch if self.way.name == "native" else PackedBatch
+            kind = NativeBatch if self.way.name == "native" and not self.sharded else PackedBatch
             return kind(self.packed, prompts, samples, new_tokens)
         return GeneralBatch.from_prompts(self.model, prompts, samples, new_tokens, self.way.may_pad)

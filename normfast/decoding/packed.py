@@ -141,18 +141,26 @@ class PackedBatch(Batch):
         self.cache.frees_pages &= not model.kept_blocks
         self._model, self._samples = model, samples
         self._prompts = [Span(i * samples, 0, len(prompt)) for i, prompt in enumerate(prompts)]
+        self._chunk = model.chunk
         self._graph: Graphed | None = None
 
     def prefill(self) -> Tensor:
         cache, prompts, logits = self.cache, self._prompts, []
         self._require_positions(cache.longest, lambda: cache.longest)
-        for spans in _chunks(prompts, self._model.chunk):
-            layout = Extend(cache.table, spans, cache)
-            last = cache.lengths.new_tensor([span.end - span.start for span in spans]).cumsum(0) - 1
-            found = self._model(cache.tokens[layout.slots], layout, wanted=last)
-            if spans[-1].end == prompts[spans[-1].row // self._samples].end:
-                logits.append(found)  # a chunk that does not end its prompt has no other span
+        for spans in _chunks(prompts, self._chunk):
+            # A chunk that does not end its prompt has no other span.
+            ends_prompts = spans[-1].end == prompts[spans[-1].row // self._samples].end
+            if (found := self._read(spans, ends_prompts)) is not None:
+                logits.append(found)
         return torch.cat(logits).repeat_interleave(self._samples, 0)
+
+    def _read(self, spans: list[Span], is_wanted: bool) -> Tensor | None:
+        """Add the spans to the cache, and return the logits after each if they are wanted."""
+        cache = self.cache
+        layout = Extend(cache.table, spans, cache)
+        last = cache.lengths.new_tensor([span.end - span.start for span in spans]).cumsum(0) - 1
+        logits = self._model(cache.tokens[layout.slots], layout, wanted=last)
+        return logits if is_wanted else None
 
     def reorder(self, parents: Tensor) -> None:
         self.cache.follow(self.rows, parents[self.rows])
@@ -163,16 +171,16 @@ class PackedBatch(Batch):
         cache.append(rows, tokens)
         self._require_positions(cache.longest, lambda: int(cache.lengths[rows].max()))
         if not self._model.uses_graphs:
-            return self._forward(cache.table[rows, : cache.longest], cache.lengths[rows])
+            return self._forward(tokens, cache.table[rows, : cache.longest], cache.lengths[rows])
         if self._graph is None or cache.table is not table or cache.tokens is not stored:
             self._graph = None  # the cache has grown and moved. The next graph reuses this memory.
             step = partial(_step, self._model, cache, cache.table, cache.lengths)
             self._graph = Graphed(step, self._model.device)
         return self._graph()
 
-    def _forward(self, table: Tensor, lengths: Tensor) -> Tensor:
-        """Return the logits after the last token of each of these rows of the cache."""
-        return _step(self._model, self.cache, table, lengths)
+    def _forward(self, tokens: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
+        """Return the logits after `tokens`, which are the last of these rows of the cache."""
+        return self._model(tokens, Step(self.cache, table, lengths))
 
     def export_cache(self, mask: Tensor) -> Any:
         new = mask.new_ones(len(mask), int(self.cache.lengths[0] - mask[0].sum()))

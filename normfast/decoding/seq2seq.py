@@ -82,7 +82,7 @@ class Seq2SeqBatch(PackedBatch):
             )
         return logits.repeat_interleave(self._samples, 0)
 
-    def _forward(self, table: Tensor, lengths: Tensor) -> Tensor:
+    def _forward(self, tokens: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
         return self._step(table, lengths, self.rows)
 
     def _step(self, table: Tensor, lengths: Tensor, rows: Tensor) -> Tensor:

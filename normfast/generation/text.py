@@ -14,7 +14,7 @@ from normfast.decoding.stopping import Stop
 from normfast.devices import Device
 from normfast.generation.generate import generate, generate_seeded
 from normfast.models.load import load_generator, load_tokenizer
-from normfast.models.quantization import placement, quantize
+from normfast.models.quantization import placed, placement
 from normfast.models.structure import position_table_size
 from normfast.models.tokens import encode_prompts
 
@@ -68,7 +68,7 @@ class Writer:
         stored, device = placement(dtype, device)
         model = load_generator(name, stored)
         self._seq2seq = model.config.is_encoder_decoder
-        self._model = quantize(model) if dtype == "int8" else model.to(device)
+        self._model = placed(model, dtype, device)
         tokenizer = self._tokenizer = load_tokenizer(name)
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right" if self._seq2seq else "left"

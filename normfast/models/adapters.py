@@ -8,13 +8,14 @@ import copy
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from normfast.models import internals
 
 # These do part of their work in peft's wrapper, and have no merged form.
 _NEED_THE_WRAPPER = ("ADAPTION_PROMPT", "POLY", "XLORA")
+_DROPOUTS = (nn.Dropout, nn.Identity)
 
 
 def unwrapped(model: Any) -> Any:
@@ -117,6 +118,26 @@ def scalings(model: Any) -> list[float]:
         for name in layer.active_adapters
         if name in layer.scaling
     ]
+
+
+def plain_loras(layer: Any) -> list[tuple[Tensor, Tensor, float]] | None:
+    """Return the A, B and scaling that a LoRA layer now adds to its `base_layer`'s output.
+
+    It is None for any other layer, and for a variant such as DoRA.
+    """
+    kind = type(layer)
+    if (kind.__module__, kind.__name__) != ("peft.tuners.lora.layer", "Linear"):
+        return None
+    if layer.disable_adapters or layer.merged:
+        return None if layer.disable_adapters and layer.merged else []  # its forward would unmerge
+    loras = []
+    for name in (name for name in layer.active_adapters if name in layer.lora_A):
+        down, up, dropout = layer.lora_A[name], layer.lora_B[name], layer.lora_dropout[name]
+        is_plain = all(type(x) is nn.Linear and x.bias is None for x in (down, up))
+        if name in layer.lora_variant or not is_plain or type(dropout) not in _DROPOUTS:
+            return None
+        loras.append((down.weight, up.weight, float(layer.scaling[name])))
+    return loras
 
 
 def _merge(layer: Any) -> nn.Module:

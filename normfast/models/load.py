@@ -21,8 +21,8 @@ from transformers import (
 from transformers.utils import cached_file, logging
 
 from normfast.devices import Device, choose_device
-from normfast.models import adapters, internals
-from normfast.models.quantization import is_quantized
+from normfast.models import adapters, internals, quantized_store
+from normfast.models.quantized_layers import quantized_bits
 from normfast.notices import warn
 
 
@@ -93,11 +93,53 @@ def load_adapter(model: Any, name: str, *, trainable: bool = False) -> Any:
         return PeftModel.from_pretrained(model, name, is_trainable=trainable, torch_device="cpu")
 
 
+def load_quantized(name: str | os.PathLike[str]) -> Any:
+    """Load a model that `quantize` made and its `save_pretrained` wrote.
+
+    Args:
+        name: a folder or a hub name.
+
+    Returns:
+        The model, on the CPU, with the logits that it had.
+
+    Raises:
+        FileNotFoundError: there is no quantised model there.
+        ValueError: its file is damaged, or is from a later release.
+
+    Example:
+        ```python
+        normfast.quantize(model, bits=4).save_pretrained("runs/int4")
+        small = normfast.load_quantized("runs/int4")
+        ```
+    """
+    name = _located(os.fspath(name))
+    if (path := _find(name, quantized_store.FILE)) is None:
+        raise FileNotFoundError(f"{name} has no {quantized_store.FILE}, so it is not quantised")
+    with quietly():
+        model = quantized_store.read_quantized(Path(path), load_config(name))
+    if _find(name, "generation_config.json"):
+        model.generation_config = GenerationConfig.from_pretrained(name)
+    return model
+
+
+def _quantized_as(auto_class: Any, name: str) -> Any:
+    model = load_quantized(name)
+    with torch.device("meta"), quietly():
+        wanted = type(auto_class.from_config(model.config, trust_remote_code=False))
+    if type(model) is not wanted:
+        raise ValueError(f"{name} is a quantised {type(model).__name__}, not a {wanted.__name__}")
+    return model
+
+
 def load_model(
     auto_class: Any, name: str, dtype: torch.dtype | str = torch.float32, **overrides: Any
 ) -> tuple[Any, set[str]]:
     """Return the model, and the names of the weights that were drawn at random for want of any."""
     name = _located(name)
+    if _find(name, quantized_store.FILE):
+        if overrides:  # they are for a new head
+            raise ValueError(f"{name} is quantised: train the model that it was made from")
+        return _quantized_as(auto_class, name), set()
     base = _adapter_base(name)
     with quietly():
         model, info = auto_class.from_pretrained(
@@ -145,8 +187,10 @@ def load_causal(model: Any, tokenizer: Any, device: Device) -> tuple[Any, Any]:
         tokenizer = name if tokenizer is None else tokenizer
     elif tokenizer is None:
         raise ValueError("a loaded model needs its tokenizer: pass tokenizer=")
-    elif is_quantized(model):
-        raise ValueError("an int8 model is for generation: pass the one that it was made from")
+    if bits := quantized_bits(model):
+        raise ValueError(
+            f"an int{bits} model is for generation: pass the one that it was made from"
+        )
     model = internals.uncompiled(model)
     adapters.require_mergeable(model)
     if isinstance(tokenizer, str | os.PathLike):

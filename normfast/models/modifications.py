@@ -9,10 +9,12 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from normfast.models import internals
+from normfast.models.families import family_of
 
 _LIBRARIES = ("transformers.", "peft.", "bitsandbytes.", "torchao.", "normfast.")
-# The parts of torch.nn that treat each token by itself.
-_TORCH_LAYERS = tuple(
+# A family that is not packed may mix its tokens in any of torch's layers, such as a convolution.
+_TORCH_LAYERS = ("torch.nn.modules.",)
+_TOKEN_WISE_LAYERS = tuple(
     f"torch.nn.modules.{name}"
     for name in ("activation", "container", "dropout", "linear", "normalization", "sparse")
 )
@@ -26,16 +28,16 @@ def _origin(function: object) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_library_code(kind: type, forward: object) -> bool:
+def _is_library_code(kind: type, forward: object, torch_layers: tuple[str, ...]) -> bool:
     origins = [_origin(kind)] if forward is nn.Module.forward else [_origin(kind), _origin(forward)]
-    known = all(origin.startswith((*_LIBRARIES, *_TORCH_LAYERS)) for origin in origins)
+    known = all(origin.startswith((*_LIBRARIES, *torch_layers)) for origin in origins)
     return known and not kind.__name__.startswith(_EXCEPTIONS)
 
 
-def modification(module: nn.Module) -> str | None:
+def modification(module: nn.Module, torch_layers: tuple[str, ...] = _TORCH_LAYERS) -> str | None:
     """Say how `module` itself differs from its library's, or return None if it is unmodified."""
     kind: Any = type(module)
-    if not _is_library_code(kind, kind.forward):
+    if not _is_library_code(kind, kind.forward, torch_layers):
         return f"is a {kind.__name__}, whose code normfast does not know"
     if "forward" in vars(module):
         return "has had its forward replaced"
@@ -54,8 +56,9 @@ def modifications(model: Any) -> Iterator[str]:
     """Yield each way in which someone's own code takes part in running `model`."""
     if internals.has_global_hooks():
         yield f"every module {_HOOKED}"
+    torch_layers = _TOKEN_WISE_LAYERS if family_of(model).packed else _TORCH_LAYERS
     for path, module in model.named_modules():
-        if found := modification(module):
+        if found := modification(module, torch_layers):
             yield f"{path or 'the model'} {found}"
     if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
         yield "prepare_inputs_for_generation has been replaced, as it is by prompt tuning"

@@ -71,6 +71,12 @@ def declares_bidirectional_attention(config: Any) -> bool:
     return not is_causal or bool(getattr(config, "use_bidirectional_attention", False))
 
 
+def hides_its_window(config: Any) -> bool:
+    """Whether only the mask has a sliding window. normfast's attention takes no mask."""
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+    return slides and not getattr(config, "use_sliding_window", True)
+
+
 def takes_left_padding(model: Any) -> bool:
     """Whether padding on the left is known to leave a row's logits as they are."""
     return family_of(model).left_padding and keeps_its_architecture(model)

@@ -13,6 +13,7 @@ from transformers import AttentionInterface
 from normfast.models import structure
 from normfast.models.families import family_of
 from normfast.models.modifications import has_active_dropout, modifications
+from normfast.models.native import NativeModel, NotNative
 from normfast.models.shallow_copy import shallow_copy
 from normfast.ops.library import FLOATS
 
@@ -76,6 +77,8 @@ def _reasons_against_packing(model: Any, longest: int) -> Iterator[str]:
         yield f"normfast's attention does not serve {name}, of the type {config.model_type}"
     elif structure.declares_bidirectional_attention(config):
         yield "the model's attention is not causal"
+    elif structure.hides_its_window(config):
+        yield "its layer_types ask for a sliding window that its attention layers are not told of"
     if model.dtype not in FLOATS:
         yield f"normfast has no kernels for {model.dtype}"
     if has_active_dropout(model):
@@ -100,8 +103,10 @@ def choose_way(model: Any, longest: int = 0, input_reasons: Iterable[str] = ()) 
         has_fixed_rotation = longest <= structure.fixed_rotation_length(model)
         may_pad = has_fixed_rotation and structure.takes_left_padding(model)
         return Way("general", tuple(reasons), bool(modified), may_pad)
-    if (native_weights := family_of(model).native) is None:
-        return Way("packed", (f"the architecture {model.config.model_type} has no native block",))
-    if torch.is_autocast_enabled("cpu") or native_weights(model) is None:
-        return Way("packed", ("the native block runs plain layers in fp32 or int8, on a CPU",))
+    if torch.is_autocast_enabled("cpu"):
+        return Way("packed", ("the native block does not follow autocast",))
+    try:
+        NativeModel(model)
+    except NotNative as reason:
+        return Way("packed", (str(reason),))
     return Way("native")

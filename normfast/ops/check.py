@@ -7,10 +7,20 @@ import torch
 from torch import Tensor
 
 from normfast.ops import backend
+from normfast.ops.blocks import (
+    Activation,
+    Attention,
+    Block,
+    Blocks,
+    Buffers,
+    Lora,
+    Mlp,
+    Norm,
+    Projection,
+)
 from normfast.ops.filters import Filters
-from normfast.ops.gpt2_block import BlockWeights, Norm, Projection
-from normfast.ops.int8 import Int8Weight, rounded_inputs
 from normfast.ops.library import FLOATS
+from normfast.ops.quantized import BITS, QuantizedWeight, rounded_inputs
 from normfast.ops.reference import Reference, Scoring
 
 _VOCAB = 50_257  # odd, so that rows are not aligned
@@ -66,38 +76,77 @@ def _operands() -> tuple[Tensor, Tensor, Tensor]:
     return x, weight / 100, torch.randn(len(weight), generator=generator)
 
 
-def _linear(kernels: Reference, *_: Tensor) -> Any:
-    x, weight, bias = _operands()
-    layouts = weight, weight.T.contiguous().T
+def _linear(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
+    x, weight, bias = _operands()  # x stays in fp32, and so does the result
+    layouts = [w.to(logits.dtype) for w in (weight, weight.T.contiguous().T)]
     return [kernels.linear(x[:n], w, b) for n in _ROWS for w in layouts for b in (bias, None)]
 
 
-def _linear_int8(kernels: Reference, *_: Tensor) -> Any:
+def _quantized_linear(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
     x, weight, bias = _operands()
-    x, packed = rounded_inputs(x), Int8Weight.of(weight)  # so that no rounding is a close call
-    return [kernels.linear_int8(x[:n], packed, b) for n in _ROWS for b in (bias, None)]
+    x = rounded_inputs(x)  # so that no rounding is a close call
+    packed = [QuantizedWeight.of(weight.to(logits.dtype), bits) for bits in BITS]
+    return [kernels.linear(x[:n], w, b) for n in _ROWS for w in packed for b in (bias, None)]
 
 
-def _gpt2_block(kernels: Reference, *_: Tensor) -> Any:
-    generator, width, inner = torch.Generator().manual_seed(0), 42, 101
+def _example_blocks(dtype: torch.dtype) -> tuple[Blocks, Buffers]:
+    """Return three blocks that between them have every feature, and a cache of 900 slots."""
+    generator, width, inner, dim = torch.Generator().manual_seed(0), 42, 101, 14
 
     def draw(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator) / 4
+        return (torch.randn(shape, generator=generator) / 4).to(dtype)
 
-    shapes = [(width, 3 * width), (width, width), (width, inner), (inner, width)]
-    weights = BlockWeights(
-        [Norm(1 + draw(width), draw(width), 1e-5) for _ in range(2)],
-        [Projection(draw(*shape) / 2, draw(shape[1])) for shape in shapes],
-        0.3,
-    )
-    keys, values = draw(2, 60, 3, width // 3)
-    slots, lengths = torch.randperm(60, generator=generator).view(3, 20), torch.tensor([1, 20, 7])
-    return kernels.gpt2_block(draw(3, width), weights, keys, values, slots, lengths), keys, values
+    def layer(outputs: int, inputs: int = width, rank: int = 0) -> Projection:
+        adapters = [Lora(draw(rank, inputs), draw(outputs, rank), 0.5)] if rank else []
+        return Projection(draw(outputs, inputs) / 2, None, adapters)
+
+    def by_input(outputs: int, inputs: int = width) -> list[Projection]:
+        return [Projection(draw(inputs, outputs).T / 2, draw(outputs))]
+
+    def rms(size: int = width) -> Norm:
+        return Norm(draw(size), None, 1e-6, offset=1.0)
+
+    centred = Norm(1 + draw(width), draw(width), 1e-5, subtracts_mean=True)
+    plain = Attention(by_input(3 * width), by_input(width), 3, 3, dim, 0.3, before=centred)
+    mlp = Mlp(by_input(inner), by_input(width, inner), Activation.GELU_TANH, before=centred)
+    qkv = [layer(width, rank=3), layer(dim), layer(dim, rank=2)]
+    grouped = Attention(qkv, [layer(width)], 3, 1, dim, 0.3, rms(), rms(), rms(dim), rms(dim))
+    grouped = grouped._replace(rotation=0, window=70, softcap=2.0)
+    gate_and_up = [layer(inner), layer(inner)]
+    gated = Mlp(gate_and_up, [layer(width, inner, 4)], Activation.SILU, True, rms(), rms())
+    by_head = plain._replace(qkv_by_head=True, rotation=1)
+    blocks = [
+        Block(plain, mlp, False, 1.0),
+        Block(grouped, gated, False, 0.5),
+        Block(by_head, mlp._replace(activation=Activation.GELU), True, 1.0),
+    ]
+    cache = [draw(900, x.attention.kv_heads * dim) for x in blocks for _ in "kv"]
+    angles = [torch.arange(600.0)[:, None] * draw(pairs).float() for pairs in (dim // 2, 3)]
+    rotations = [torch.cat([x.cos(), x.sin()], 1) for x in angles]
+    return Blocks(blocks, rms()), Buffers(cache, rotations, draw(900, width), 2)
+
+
+def _blocks(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
+    model, buffers = _example_blocks(logits.dtype)
+    run, generator = kernels.bind_blocks(model, buffers), torch.Generator().manual_seed(0)
+    order = torch.randperm(900, generator=generator)
+    slots = torch.stack([order.roll(-first)[:600] for first in (0, 600, 800)])
+    lengths, counts = torch.tensor([590, 150, 1]), torch.tensor([2, 150, 1])
+    hidden = torch.randn(156, 42, generator=generator)
+    results = [run(hidden[:153], slots, lengths, counts), run(hidden[153:], slots, lengths + 1)]
+    return [*results, *buffers.cache, buffers.kept]
 
 
 _Op = Callable[[Reference, Tensor, Tensor], Any]
 _OPS: list[_Op] = [_sample, _filter_logits, _beam_step, _loss, _attention]
-_CPU_OPS: list[_Op] = [_linear, _linear_int8, _gpt2_block]  # these exist only in fp32 on a CPU
+_CPU_OPS: list[_Op] = [_linear, _quantized_linear, _blocks]  # only a CPU has its own kernels
+
+
+def _tolerance(op: _Op, dtype: torch.dtype) -> dict[str, Any]:
+    if dtype == torch.float32 or op in (_linear, _quantized_linear):
+        return {"rtol": 1e-4, "atol": 1e-5}
+    # A state that is rounded the other way in one block changes those of the next.
+    return dict.fromkeys(["rtol", "atol"], 4 * torch.finfo(dtype).eps) if op is _blocks else {}
 
 
 def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
@@ -105,13 +154,13 @@ def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
     drawn = 4 * torch.randn(4, _VOCAB, generator=torch.Generator().manual_seed(0))
     ids = torch.arange(4)
     for dtype in FLOATS:
-        single = dtype == torch.float32
-        for op in _OPS + (_CPU_OPS if single and device.type == "cpu" else []):
+        for op in _OPS + (_CPU_OPS if device.type == "cpu" else []):
             ours = op(kernels, drawn.to(device, dtype, copy=True), ids.to(device))
             expected = op(Reference(), drawn.to(dtype, copy=True), ids)
-            tolerance = {"rtol": 1e-4, "atol": 1e-5} if single else {}
             try:
-                torch.testing.assert_close(ours, expected, check_device=False, **tolerance)  # type: ignore[arg-type]
+                torch.testing.assert_close(
+                    ours, expected, check_device=False, **_tolerance(op, dtype)
+                )
             except AssertionError:
                 yield f"{op.__name__[1:]} in {str(dtype).removeprefix('torch.')}"
 

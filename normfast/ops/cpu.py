@@ -9,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from normfast.ops.blocks import Blocks, Buffers, RunBlocks
 from normfast.ops.fused import dense
-from normfast.ops.gpt2_block import BlockWeights
-from normfast.ops.int8 import Int8Weight
+from normfast.ops.library import FLOATS
 from normfast.ops.native import Native, address, matrix
+from normfast.ops.quantized import QuantizedWeight, Weight
+from normfast.ops.reference import share_a_dtype
 
 _cpu = importlib.import_module("normfast._cpu")
 
@@ -20,11 +22,53 @@ BUILDS = _cpu.supported()  # by instruction set, the widest last
 
 _HUGE = 4_000_000  # bytes; a smaller block seldom holds a whole 2 MB page
 _PAUSE_SOFT = 1  # OpenMP's omp_pause_soft
+# Instructions that only torch's product uses, by the weight's dtype and by whether it is stored as
+# [outputs, inputs]. A rule decides and not a timing, so that results repeat from run to run.
+_MATRIX_UNITS = {
+    (torch.bfloat16, True): ("amx_bf16", "bf16"),  # the second is Arm's
+    (torch.bfloat16, False): ("amx_bf16", "bf16", "avx512_bf16"),
+    (torch.float16, True): ("amx_fp16",),
+    (torch.float16, False): ("amx_fp16",),
+}
+_MANY_ROWS = 32  # from here on a product waits for arithmetic, and not for memory
 
-# A forked child has none of OpenMP's threads, and would wait for them for ever. So they are let go
-# before a fork, and each side starts its own when it next needs them.
-if _pause := getattr(ctypes.CDLL(_cpu.__file__), "omp_pause_resource_all", None):
-    os.register_at_fork(before=partial(_pause, _PAUSE_SOFT))
+_pause = getattr(ctypes.CDLL(_cpu.__file__), "omp_pause_resource_all", None)
+
+
+def release_threads() -> None:
+    """End this thread's idle OpenMP threads. It starts new ones when it next needs them."""
+    if _pause:
+        _pause(_PAUSE_SOFT)
+
+
+# A forked child has none of OpenMP's threads, and would wait for them for ever.
+os.register_at_fork(before=release_threads)
+
+
+def _addend(tensor: Tensor | None) -> tuple[int, ...] | None:
+    """Return a matrix as the kernels take it. A vector is one row, with a stride of 0."""
+    if tensor is None:
+        return None
+    if tensor.dim() == 2:
+        return matrix(tensor)
+    data, dtype, cols, stride = matrix(tensor)
+    return data, dtype, 1, cols, 0, stride
+
+
+def _weight(weight: Weight) -> tuple[tuple[int, ...], int, int]:
+    if isinstance(weight, QuantizedWeight):
+        values = (weight.packed.data_ptr(), 0, *weight.shape, 0, 0)
+        return values, weight.bits, weight.scales.data_ptr()
+    return matrix(weight), 0, 0
+
+
+def _fields(value: Any) -> Any:
+    """Return a part of `Blocks` as csrc/bindings/layers.h takes it."""
+    if isinstance(value, tuple | list):
+        return tuple(map(_fields, value))
+    if isinstance(value, Tensor) and value.dim() == 1:
+        return _addend(value)
+    return _weight(value) if isinstance(value, Weight) else value
 
 
 class Cpu(Native):
@@ -35,10 +79,13 @@ class Cpu(Native):
         if self.isa not in BUILDS:
             raise ValueError(f"this CPU has only {', '.join(BUILDS)}")
         self._kernels = BUILDS[self.isa]
+        # A build that was asked for by name always runs its own product.
+        self._capabilities = {} if isa else torch.cpu.get_capabilities()
 
     def describe(self) -> dict[str, str]:
         return {
             "back end": self.name,
+            "processor": torch.cpu.get_capabilities()["cpu_name"],
             "instruction set": f"{self.isa} (this CPU has {', '.join(BUILDS)})",
             "threads": str(torch.get_num_threads()) if _cpu.threaded else "1 (no OpenMP)",
         }
@@ -53,42 +100,46 @@ class Cpu(Native):
             _cpu.prefer_huge_pages(out.data_ptr(), out.nbytes)
         return out
 
+    def prefers_torch(self, weight: Weight, rows: int) -> bool:
+        if rows < _MANY_ROWS or not isinstance(weight, Tensor):
+            return False
+        units = _MATRIX_UNITS.get((weight.dtype, weight.stride(1) == 1), ())
+        return any(map(self._capabilities.get, units))
+
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None
+        self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor | None = None
     ) -> Tensor:
         (rows, depth), cols = x.shape, weight.shape[0]
-        single = x.dtype == weight.dtype == (x if bias is None else bias).dtype == torch.float32
-        if not single or not weight.shape[1] == depth > 0:
+        fits = x.dtype in FLOATS and weight.shape[1] == depth > 0
+        if not fits or (self.prefers_torch(weight, rows) and share_a_dtype(x, weight, bias, out)):
             return super().linear(x, weight, bias, out)
+        if isinstance(weight, Tensor) and 1 not in weight.stride():
+            weight = weight.contiguous()
         out = self.empty(x, rows, cols) if out is None else out
-        weight, bias = weight if 1 in weight.stride() else weight.contiguous(), dense(bias)
-        addend = address(bias), cols if bias is not None and bias.dim() == 2 else 0
-        self._kernels.linear(
-            matrix(x), matrix(weight), *addend, matrix(out), torch.get_num_threads()
+        threads = torch.get_num_threads()
+        self._kernels.linear(matrix(x), _weight(weight), _addend(bias), matrix(out), threads)
+        return out
+
+    def bind_blocks(self, model: Blocks, buffers: Buffers) -> RunBlocks:
+        cache, rotations = (list(map(matrix, x)) for x in (buffers.cache, buffers.rotations))
+        bound = _cpu.BoundBlocks(
+            _fields(model), (cache, rotations, _addend(buffers.kept), buffers.kept_blocks)
         )
-        return out
+        bound.tensors = model, buffers  # it has only their addresses
+        return partial(self._run_blocks, bound)
 
-    def linear_int8(self, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
-        out = self.empty(x, x.shape[0], weight.scales.shape[0])
-        operands = weight.packed.data_ptr(), weight.scales.data_ptr(), address(bias)
-        self._kernels.linear_int8(matrix(x), *operands, matrix(out), torch.get_num_threads())
-        return out
-
-    def gpt2_block(
+    def _run_blocks(
         self,
+        bound: Any,
         hidden: Tensor,
-        weights: BlockWeights,
-        keys: Tensor,
-        values: Tensor,
         slots: Tensor,
         lengths: Tensor,
+        counts: Tensor | None = None,
     ) -> Tensor:
-        hidden, slots, lengths = hidden.contiguous(), slots.contiguous(), lengths.contiguous()
-        out, (size, heads, dim) = torch.empty_like(hidden), keys.shape
-        stored = [(x.data_ptr(), 0, size, heads * dim, heads * dim, 1) for x in (keys, values)]
-        self._kernels.gpt2_block(
-            *(hidden.data_ptr(), out.data_ptr(), *weights.native_arguments, *stored),
-            *(slots.data_ptr(), lengths.data_ptr(), slots.shape[0], heads, dim, slots.shape[1]),
+        hidden, out = hidden.contiguous(), hidden.new_empty(len(lengths), hidden.shape[1])
+        indices = [dense(x) for x in (slots, lengths, counts)]
+        self._kernels.blocks(
+            *(bound, matrix(hidden), *map(address, indices), *slots.shape, out.data_ptr()),
             torch.get_num_threads(),
         )
         return out

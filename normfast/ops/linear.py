@@ -8,6 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import Parameter, functional
 
 from normfast.ops import backend
+from normfast.ops.reference import share_a_dtype
 
 
 class _Linear(torch.autograd.Function):
@@ -33,7 +34,8 @@ class _Linear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Multiply [..., K] x by an [N, K] weight, with any strides, and add the bias."""
     plain = type(weight) in (Tensor, Parameter)  # a subclass, such as a quantised one, has no data
-    if not (plain and x.is_cpu and weight.is_cpu) or torch.is_autocast_enabled("cpu"):
+    fits = plain and x.is_cpu and weight.is_cpu and share_a_dtype(x, weight, bias)
+    if not fits or torch.is_autocast_enabled("cpu"):
         return functional.linear(x, weight, bias)
     product = _Linear.apply if torch.is_grad_enabled() else backend.select(x.device).linear
     out: Tensor = product(x.reshape(-1, x.shape[-1]), weight, bias)

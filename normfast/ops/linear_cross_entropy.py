@@ -66,7 +66,7 @@ def _kernel(
         grad = logits
         if needs[0]:
             d_hidden[rows] = kernels.linear(grad, head.T, None).float()
-        if needs[1] and head.dtype == torch.float32:
+        if needs[1] and (hidden.is_cpu or head.dtype == torch.float32):
             kernels.linear(grad.T, x.T, d_head, d_head)
         elif needs[1]:
             d_head += grad.T @ x

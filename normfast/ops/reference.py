@@ -1,17 +1,19 @@
 """Each kernel's reference implementation in plain torch, which is also the last back end tried."""
 
 import itertools
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from normfast.ops.blocks import Blocks, Buffers, RunBlocks
 from normfast.ops.filters import Filters, flaw
-from normfast.ops.gpt2_block import BlockWeights, Norm, Projection
-from normfast.ops.int8 import Int8Weight, rounded_inputs
 from normfast.ops.library import widest_float
 from normfast.ops.philox import exponentials, race_words
+from normfast.ops.quantized import Weight
+from normfast.ops.reference_blocks import product, run_blocks
 
 CHUNK = 256  # csrc's kChunk
 
@@ -23,6 +25,10 @@ class Scoring(NamedTuple):
     window: int | None = None
     softcap: float | None = None
     bias: Tensor | None = None  # [H, L], for each head and place in the row
+
+
+def share_a_dtype(*tensors: Any) -> bool:
+    return len({tensor.dtype for tensor in tensors if tensor is not None}) == 1
 
 
 def _invalid_beams(logits: Tensor, beam_scores: Tensor, normalize: bool) -> Tensor:
@@ -184,17 +190,24 @@ class Reference:
         """Return an uninitialised matrix that may be large."""
         return like.new_empty(rows, cols)
 
+    def prefers_torch(self, weight: Weight, rows: int) -> bool:
+        """Whether this back end has a product of its own, and torch's is faster at this size."""
+        return False
+
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None
+        self, x: Tensor, weight: Weight, bias: Tensor | None, out: Tensor | None = None
     ) -> Tensor:
-        """Multiply [M, K] x by an [N, K] weight. The bias is [N], or is [M, N] and may be `out`."""
+        """Multiply [M, K] x by an [N, K] weight, with sums in fp32.
+
+        The bias is [N], or is [M, N] and may be `out`. The dtypes may differ, and without `out` the
+        result has x's. A bf16 weight meets x rounded to bf16, and a quantised one x in 8 bits.
+        """
+        if not (isinstance(weight, Tensor) and share_a_dtype(x, weight, bias, out)):
+            result = product(x, weight, bias)
+            return result.to(x.dtype) if out is None else out.copy_(result)
         if bias is None:
             return torch.mm(x, weight.T, out=out)
         return torch.addmm(bias, x, weight.T, out=out)
-
-    def linear_int8(self, x: Tensor, weight: Int8Weight, bias: Tensor | None) -> Tensor:
-        """Multiply fp32 [M, K] x by an int8 weight, and add an [N] bias."""
-        return Reference.linear(self, rounded_inputs(x), weight.unpacked(), bias)
 
     def attention(
         self,
@@ -219,33 +232,6 @@ class Reference:
         weights = scores.where(visible[:, None, None], -torch.inf).softmax(-1).to(values.dtype)
         return torch.einsum("rkgl,rlkd->rkgd", weights, values[slots]).flatten(1, 2)
 
-    def gpt2_block(
-        self,
-        hidden: Tensor,
-        weights: BlockWeights,
-        keys: Tensor,
-        values: Tensor,
-        slots: Tensor,
-        lengths: Tensor,
-    ) -> Tensor:
-        """Run a GPT-2 block on the fp32 [R, H * D] states of each row's newest token.
-
-        The token's key and value go to slots[r, lengths[r] - 1] of the [S, H, D] KV cache.
-        """
-
-        def normalize(x: Tensor, norm: Norm) -> Tensor:
-            return functional.layer_norm(x, norm.weight.shape, *norm)
-
-        def project(x: Tensor, layer: Projection) -> Tensor:
-            if isinstance(layer.weight, Int8Weight):
-                return self.linear_int8(x, layer.weight, layer.bias)
-            return self.linear(x, layer.weight.T, layer.bias)
-
-        (first, second), (qkv, merge, up, down) = weights.norms, weights.projections
-        q, k, v = project(normalize(hidden, first), qkv).view(-1, 3, *keys.shape[1:]).unbind(1)
-        newest = slots.gather(1, lengths[:, None] - 1)[:, 0]
-        keys[newest], values[newest] = k, v
-        mixed = self.attention(q, keys, values, slots, lengths, Scoring(weights.scale))
-        hidden = hidden + project(mixed.flatten(1), merge)
-        inner = functional.gelu(project(normalize(hidden, second), up), approximate="tanh")
-        return hidden + project(inner, down)
+    def bind_blocks(self, model: Blocks, buffers: Buffers) -> RunBlocks:
+        """Return the function that runs these blocks. It sees later changes to their tensors."""
+        return partial(run_blocks, model, buffers)

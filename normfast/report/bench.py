@@ -12,16 +12,24 @@ FORMAT_VERSION = 1
 Record = Mapping[str, Any]
 
 
+def _share_of_limit(result: Record, row: Record) -> float | None:
+    """Return the machine's least time over this entry's time."""
+    share = result.get("share_of_limit")
+    return share / row["ratio"]["value"] if share and row["ratio"] and not row["is_limit"] else None
+
+
 def formatted(result: Record) -> list[dict[str, str]]:
     """Return one workload's table, for people to read."""
 
     def cells(row: Record) -> list[str]:
         if row["seconds"] is None:
-            return [row["entry"], "", row["fault"] or "not timed"]
+            return [row["entry"], "", row["fault"] or "not timed", ""]
         ratio = "{value:.2f}× ({low:.2f} to {high:.2f})".format_map(row["ratio"])
-        return [row["entry"], f"{1e3 * row['seconds']['value']:,.3f}", ratio]
+        share = _share_of_limit(result, row)
+        milliseconds = f"{1e3 * row['seconds']['value']:,.3f}"
+        return [row["entry"], milliseconds, ratio, "" if share is None else f"{share:.0%}"]
 
-    titles = [result["workload"], "ms", "Over normfast's"]
+    titles = [result["workload"], "ms", "Over normfast's", "Of the limit"]
     return [dict(zip(titles, cells(row), strict=True)) for row in result["entries"]]
 
 
@@ -49,6 +57,7 @@ def write_bench(folder: Path, record: Record) -> None:
             for figure in ("seconds", "ratio")
             for key in ("value", "low", "high")
         }
+        | {"share_of_limit": _share_of_limit(result, row)}
         for result in record["results"]
         for row in result["entries"]
     ]

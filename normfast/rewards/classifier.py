@@ -10,7 +10,7 @@ from torch import Tensor
 from normfast.data.chats import message_text
 from normfast.data.labels import ACCEPTABLE, NEUTRAL, is_good_name
 from normfast.devices import Device
-from normfast.models.quantization import placement, quantize
+from normfast.models.quantization import placed, placement
 from normfast.rewards.batching import class_logits
 from normfast.rewards.store import BUILT_IN, load_classifier, read_record
 
@@ -72,7 +72,7 @@ def load_placed(name: str, dtype: str, device: Device) -> tuple[Any, Any]:
     """Load a classifier for inference, in that dtype and on that device, and its tokenizer."""
     stored, device = placement(dtype, device)
     model, tokenizer = load_classifier(name)
-    model = quantize(model) if dtype == "int8" else model.to(device, stored)
+    model = placed(model if stored == "auto" else model.to(stored), dtype, device)
     return model.eval().requires_grad_(False), tokenizer
 
 
@@ -97,7 +97,7 @@ class ClassifierReward:
             decided. Text that is too long loses the start of its prompt first, and the end of its
             completion only when no prompt is left.
         device: where it runs; by default a CUDA GPU if there is one.
-        dtype: "float32", or for speed "bfloat16", "float16" or, on a CPU, "int8".
+        dtype: "float32", or for speed "bfloat16", "float16" or, on a CPU, "int8" or "int4".
 
     Example:
         ```python

@@ -88,7 +88,7 @@ def test_a_reward_in_half_precision(command, flags, tmp_path):
         assert command("train", *flags, *own, "--steps=1")[0] == 0
         rewards.append(json.loads((tmp_path / dtype / "metrics.jsonl").read_text())["reward"])
     assert 0 < abs(rewards[0] - rewards[1]) < 0.05
-    assert "dtype must be" in command("train", *flags, "--reward-dtype=int4")[0]
+    assert "dtype must be" in command("train", *flags, "--reward-dtype=int2")[0]
 
 
 def test_several_rewards_with_their_weights_and_labels(command, tmp_path):

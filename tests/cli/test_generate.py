@@ -46,7 +46,7 @@ def test_a_file_gives_jsonl_whatever_the_batch_size(generate, tmp_path, mode):
         (["a", "--greedy", "--top-p=0.5"], "--top-p needs --sample"),
         (["a", "--top-p=2"], "top_p"),
         (["a", "--chat"], "no chat template"),
-        (["a", "--dtype=int4"], "dtype must be"),
+        (["a", "--dtype=int2"], "dtype must be"),
     ],
 )
 def test_bad_input_is_one_line(generate, arguments, message):

@@ -22,7 +22,7 @@ def complete(model, prompts=PROMPTS, seeds=SEEDS, temperature=1.0):
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
-def test_logprobs_are_those_of_the_models_own_forward_pass(backend, architecture):
+def test_logprobs_are_those_of_the_models_own_forward_pass(backend, either_way, architecture):
     model = tiny.model(architecture)
     samples = complete(model, temperature=0.8)
     assert len(set(map(len, samples.ids))) > 2
@@ -38,7 +38,7 @@ def test_a_row_equals_its_solo_run():
     assert complete(model).ids == solo
 
 
-def test_prompts_are_read_once_and_finished_rows_leave(tokens_fed):
+def test_prompts_are_read_once_and_finished_rows_leave(either_way, tokens_fed):
     samples, fed = complete(tiny.model("llama")), tokens_fed
     assert fed[0] == sum(map(len, PROMPTS))
     assert sum(fed[1:]) == sum(len(ids) - 1 for ids in samples.ids)

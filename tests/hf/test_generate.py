@@ -74,6 +74,13 @@ def test_greedy_and_beam_results_are_transformers(architecture):
     sweep(architecture, 40 if architecture in MAIN else 8)
 
 
+@pytest.mark.parametrize("architecture", tiny.NATIVE)
+@pytest.mark.parametrize("either_way", ["packed way"], indirect=True)
+def test_a_native_family_is_also_exact_in_the_packed_way(either_way, architecture):
+    assert normfast.explain(small(architecture)).way == "packed"
+    sweep(architecture, 8)
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("architecture", tiny.PACKED)
 def test_the_long_sweep(architecture):
@@ -276,7 +283,7 @@ def test_a_hook_sees_the_shapes_that_it_expects():
     assert_same(model, **prompts(model), max_new_tokens=6)
 
 
-def test_each_prompt_is_read_once_and_finished_prompts_leave(tokens_fed):
+def test_each_prompt_is_read_once_and_finished_prompts_leave(either_way, tokens_fed):
     model, fed = small("llama"), tokens_fed
     search = {"num_beams": 4, "early_stopping": True, "eos_token_id": list(range(6))}
     normfast.generate(model, **prompts(model, (1, 7, 4, 2, 3)), **search, max_new_tokens=30)

@@ -6,7 +6,7 @@ import torch
 
 import normfast
 from normfast.benchmarks.subject import Subject
-from normfast.models.quantization import Int8Linear, is_quantized
+from normfast.models.quantized_layers import QuantizedLinear, quantized_bits
 from tests import tiny
 
 WIDE = {
@@ -33,11 +33,13 @@ def error(model, exact):
 
 @pytest.mark.filterwarnings("error::normfast.FallbackWarning")
 @pytest.mark.parametrize("architecture", WIDE)
-def test_a_copy_is_near_its_model_and_runs_on_the_fast_loop(architecture):
+@pytest.mark.parametrize(("bits", "bound"), [(8, 0.1), (4, 0.6)])
+def test_a_copy_is_near_its_model_and_runs_on_the_fast_loop(architecture, bits, bound):
     model = wide(architecture)
-    before, small = deepcopy(model), normfast.quantize(model)
-    assert tiny.same_weights(model, before) and not is_quantized(model)
-    assert isinstance(small.lm_head, Int8Linear) and 0 < error(small, model) < 0.1
+    before, small = deepcopy(model), normfast.quantize(model, bits)
+    assert tiny.same_weights(model, before) and not quantized_bits(model)
+    assert isinstance(small.lm_head, QuantizedLinear) and quantized_bits(small) == bits
+    assert small.lm_head.weight.bits == 8 and 0 < error(small, model) < bound
     settings = {"attention_mask": torch.ones_like(IDS), "max_new_tokens": 5, "num_beams": 2}
     assert torch.equal(normfast.generate(small, IDS, **settings), small.generate(IDS, **settings))
 
@@ -56,7 +58,8 @@ def test_a_head_with_a_few_huge_inputs_keeps_its_distribution():
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_real_model_keeps_its_distribution(name):
     subject = Subject(name)
-    exact, low = (x(subject.prompts(2, 128)).logits for x in (subject.model, subject.int8))
+    small = normfast.quantize(subject.model)
+    exact, low = (x(subject.prompts(2, 128)).logits for x in (subject.model, small))
     assert torch.kl_div(low.log_softmax(-1), exact.softmax(-1)).sum(-1).mean() < 0.02
 
 
@@ -87,8 +90,12 @@ def test_a_cast_leaves_the_packed_weights_alone():
 
 def test_what_it_cannot_do_is_named(tmp_path):
     small = normfast.quantize(wide())
-    with pytest.raises(ValueError, match="int8 model cannot be saved"):
-        small.save_pretrained(tmp_path / "saved")
+    with pytest.raises(ValueError, match="save it with its save_pretrained"):
+        small.state_dict()
+    with pytest.raises(ValueError, match="in int8 already"):
+        normfast.quantize(small, bits=4)
+    with pytest.raises(ValueError, match="bits must be 8 or 4, got 2"):
+        normfast.quantize(wide(), bits=2)
     with pytest.raises(ValueError, match="int8 model is for generation"):
         tiny.train(tmp_path / "run", small)
     with pytest.raises(ValueError, match="takes 64 inputs, got 65"):
@@ -97,7 +104,7 @@ def test_what_it_cannot_do_is_named(tmp_path):
         normfast.quantize(wide().to("meta"))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["int8", "int4", "bfloat16"])
 def test_a_reward_in_low_precision_is_near_the_exact_one(tmp_path, monkeypatch, dtype):
     monkeypatch.setitem(tiny._SIZES, "hidden_size", 64)
     folder = tiny.save_bert(tmp_path, ["negative", "positive"])
@@ -105,4 +112,4 @@ def test_a_reward_in_low_precision_is_near_the_exact_one(tmp_path, monkeypatch, 
         normfast.ClassifierReward(folder, dtype=x)(completions=tiny.PROMPTS)
         for x in ("float32", dtype)
     )
-    assert low != exact and low == pytest.approx(exact, abs=0.05)
+    assert low != exact and low == pytest.approx(exact, abs=0.2 if dtype == "int4" else 0.05)

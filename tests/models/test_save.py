@@ -239,12 +239,6 @@ def test_the_umask_decides_every_files_mode(tmp_path, umask):
     assert {stat.S_IMODE(x.stat().st_mode) for x in files} == {0o666 & ~umask}
 
 
-def test_a_refused_save_of_an_int8_model_leaves_nothing(tmp_path):
-    with pytest.raises(ValueError, match="cannot be saved"):
-        normfast.quantize(tiny.model(n_embd=64)).save_pretrained(tmp_path / "int8")
-    assert not list(tmp_path.iterdir())
-
-
 @pytest.mark.parametrize("family", ["deberta-v2", "bert"])
 def test_a_classifier_keeps_every_weight_that_was_drawn_at_random(tmp_path, family):
     folder = tiny.save_bert(tmp_path / "encoder")

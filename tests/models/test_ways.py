@@ -13,6 +13,7 @@ from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
 
 import normfast
 from normfast.models import families
+from normfast.models.ways import choose_way
 from normfast.train.config import Memory
 from tests import architectures, tiny
 from tests.hf.compare import assert_same, prompts
@@ -43,9 +44,14 @@ def lora_on_the_experts():
     [
         (tiny.model, "native", None),
         (lambda: normfast.quantize(tiny.model(n_embd=64)), "native", None),
-        (lambda: tiny.model().bfloat16(), "packed", "fp32 or int8"),
-        (lambda: tiny.model("llama").train(), "packed", "no native block"),
-        (lambda: with_lora(tiny.model("llama")), "packed", "no native block"),
+        (lambda: tiny.model().bfloat16(), "native", None),
+        (lambda: tiny.model("llama").train(), "native", None),
+        (lambda: with_lora(tiny.model("llama")), "native", None),
+        (
+            lambda: with_lora(tiny.model("cohere"), target_modules=["q_proj"]),
+            "packed",
+            "no native block",
+        ),
         (lambda: tiny.model("t5"), "packed", "no native block"),
         (lambda: with_lora(tiny.model("llama"), lora_dropout=0.1).train(), "general", "dropout"),
         (lambda: tiny.model("mixtral", router_jitter_noise=0.1).train(), "general", "dropout"),
@@ -63,8 +69,8 @@ def test_explain_names_the_way_and_the_reason(make, way, reason):
 
 
 def test_info_explains_a_model(command, tmp_path):
-    status, out, _ = command("info", "--model", tiny.save_model(tmp_path, architecture="llama"))
-    assert status == 0 and "packed:" in out and "llama has no native block" in out
+    status, out, _ = command("info", "--model", tiny.save_model(tmp_path, architecture="phi"))
+    assert status == 0 and "packed:" in out and "phi has no native block" in out
 
 
 def test_an_unknown_attention_argument_sends_a_listed_family_the_general_way(monkeypatch):
@@ -112,7 +118,7 @@ def test_longrope_after_the_longest_row_ends(architecture):
     arguments = prompts(model, (11, 3)) | {"max_new_tokens": 6}
     first_of_the_longest = model.generate(**arguments)[0, 11].item()
     assert_same(model, **arguments, eos_token_id=first_of_the_longest)
-    assert normfast.explain(model, **arguments | {"max_new_tokens": 2}).way == "packed"
+    assert normfast.explain(model, **arguments | {"max_new_tokens": 2}).way == "native"
 
 
 @pytest.mark.parametrize(
@@ -248,6 +254,11 @@ def test_other_encoder_decoders_run_the_general_way(architecture, beams):
     arguments = prompts(model) | {"num_beams": beams, "max_new_tokens": 5}
     assert normfast.explain(model, **arguments).way == "general"
     assert_same(model, **arguments, forced_eos_token_id=None)
+
+
+def test_a_hybrids_own_convolutions_are_no_modification():
+    way = choose_way(architectures.model("lfm2"))
+    assert way.name == "general" and way.may_pad and not way.modified
 
 
 def test_a_subclass_that_ignores_padding_is_never_padded():

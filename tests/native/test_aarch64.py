@@ -9,9 +9,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from normfast.ops.blocks import Activation, Attention, Block, Blocks, Buffers, Mlp, Norm, Projection
 from normfast.ops.filters import Filters
-from normfast.ops.int8 import Int8Weight
 from normfast.ops.library import FLOATS
+from normfast.ops.quantized import BITS, QuantizedWeight
 from normfast.ops.reference import Reference, Scoring
 
 CSRC = Path(__file__).parents[2] / "csrc"
@@ -31,12 +32,33 @@ def conversation():
         results += [*k.sample(logits, filters, ids, 3, True), k.filter_logits(logits, filters, 1)]
         results += [*k.beam_step(logits[None], weights[None], 16, True, ids), losses]
         results.append(k.cross_entropy_backward(logits, ids, normalizers, weights, 0.9))
-    x, w = torch.randn(ROWS, DEPTH), torch.randn(VOCAB, DEPTH)
-    small, slots, lengths = Int8Weight.of(w), torch.randint(VOCAB, (ROWS, SLOTS)), ids % SLOTS + 1
-    inputs += [x, w, w.T, torch.tensor([small.packed.numel()]), *small[:2], slots, lengths]
+    x, w = torch.randn(ROWS, DEPTH), torch.randn(VOCAB, DEPTH) / 8
+    small, halves = [QuantizedWeight.of(w, bits) for bits in BITS], [w.half(), w.bfloat16()]
+    inputs += [x, w, w.T]
+    for part in (part for weight in small for part in (weight.packed, weight.scales)):
+        inputs += [torch.tensor([part.nbytes]), part]
+    results += [k.linear(x, weight, None) for weight in (w, w, *small, *halves)]
+    slots, lengths = torch.randint(VOCAB, (ROWS, SLOTS)), ids % SLOTS + 1
     queries, cache = x.view(ROWS, HEADS, -1), w.view(VOCAB, HEADS, -1)
-    results += [x @ w.T, x @ w.T, k.linear_int8(x, small, None)]
-    return inputs, [*results, k.attention(queries, cache, cache, slots, lengths, Scoring(0.1))]
+    results.append(k.attention(queries, cache, cache, slots, lengths, Scoring(0.1)))
+    rotation = torch.randn(ROWS, 20)
+    return [*inputs, *halves, slots, lengths, rotation], results + run_block(x, w, rotation)
+
+
+def run_block(x, w, rotation):
+    def layer(first, count):
+        return [Projection(w[first : first + count])]
+
+    dim, norm, count = DEPTH // HEADS, Norm(w[0], None, 1e-5, 1.0), torch.tensor([ROWS])
+    layers = layer(1, 4 * dim), layer(200, DEPTH)
+    attention = Attention(*layers, HEADS, 1, dim, 0.1, before=norm, rotation=0)
+    mlp = Mlp(layer(300, 2 * DEPTH), layer(500, DEPTH), Activation.SILU, True, norm)
+    model, cache = (
+        Blocks([Block(attention, mlp, False, 1.0)], norm),
+        list(torch.empty(2, ROWS, dim)),
+    )
+    run = Reference().bind_blocks(model, Buffers(cache, [rotation]))
+    return [*cache, run(x, torch.arange(ROWS)[None], count, count)]
 
 
 @pytest.mark.full

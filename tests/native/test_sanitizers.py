@@ -37,7 +37,7 @@ def test_the_ops_touch_only_their_own_memory_and_do_nothing_undefined(tmp_path):
         return subprocess.run(command, cwd=source, env=environment, capture_output=True, text=True)
 
     overrun = "import normfast.ops.cpu as c, torch; x = torch.ones(99); c.Cpu()._kernels.linear("
-    overrun += "*[(x.data_ptr(), 0, 1, 200, 200, 1)] * 2, 0, 0, c.matrix(torch.ones(1, 1)), 1)"
+    overrun += "m := (x.data_ptr(), 0, 1, 200, 200, 1), (m, 0, 0), None, c.matrix(x[None, :1]), 1)"
     assert "heap-buffer-overflow" in python("-c", overrun).stderr
     builds = [f"--backend={isa}" for isa in ("baseline", "avx2", "avx512")]
     chosen = ["-m", "not full", "-k", "not compile and not opcheck", "--effort=0.1"]

@@ -38,20 +38,36 @@ def test_a_wrong_kernel_is_named(monkeypatch, method, op):
 
 
 @pytest.mark.parametrize(
-    ("method", "affected"),
+    ("op", "affected"),
     [
-        ("linear", lambda weight: weight.stride(1) == 1),
-        ("linear", lambda weight: weight.stride(0) == 1),
-        ("linear_int8", lambda weight: True),
+        ("linear", lambda weight: torch.is_tensor(weight) and weight.stride(1) == 1),
+        ("linear", lambda weight: torch.is_tensor(weight) and weight.stride(0) == 1),
+        ("quantized_linear", lambda weight: getattr(weight, "bits", 0) == 8),
+        ("quantized_linear", lambda weight: getattr(weight, "bits", 0) == 4),
     ],
-    ids=["by output", "by input", "int8"],
+    ids=["by output", "by input", "int8", "int4"],
 )
-def test_a_wrong_product_is_named(monkeypatch, method, affected):
-    right = getattr(Cpu, method)
+def test_a_wrong_product_is_named(monkeypatch, op, affected):
+    right = Cpu.linear
     monkeypatch.setattr(
-        Cpu, method, lambda self, x, w, bias: right(self, x, w, bias) + 1e-3 * affected(w)
+        Cpu, "linear", lambda self, x, w, bias: right(self, x, w, bias) + 1e-3 * affected(w)
     )
-    assert next(check.check(CPU))[1:] == (f"WRONG: {method} in float32", True)
+    verdict = next(check.check(CPU))
+    assert verdict[1:] == (f"WRONG: {op} in float32, {op} in float16, {op} in bfloat16", True)
+
+
+def test_wrong_blocks_are_named(monkeypatch):
+    right = Cpu.bind_blocks
+
+    def with_a_wider_window(self, model, buffers):
+        blocks = [
+            x._replace(attention=x.attention._replace(window=71)) if x.attention.window else x
+            for x in model.blocks
+        ]
+        return right(self, model._replace(blocks=blocks), buffers)
+
+    monkeypatch.setattr(Cpu, "bind_blocks", with_a_wider_window)
+    assert next(check.check(CPU)).outcome.startswith("WRONG: blocks in float32")
 
 
 @pytest.mark.parametrize("error", [ModuleNotFoundError("no triton"), RuntimeError("old driver")])

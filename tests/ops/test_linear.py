@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -8,36 +9,44 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from normfast.ops.backend import select
+from normfast.ops.cpu import BUILDS, Cpu
+from normfast.ops.library import FLOATS
 from normfast.ops.linear import linear
 
 
 @given(
+    dtype=st.sampled_from(FLOATS),
     rows=st.sampled_from([0, 1, 3, 7, 16, 17, 33, 64, 130]),
     depth=st.sampled_from([1, 15, 64, 200, 1100]),
     cols=st.sampled_from([1, 11, 12, 97, 256, 3100, 4160]),
     bias=st.booleans(),
     transposed=st.tuples(st.booleans(), st.booleans()),
 )
-def test_matches_fp64(backend, rows, depth, cols, bias, transposed):
+def test_matches_fp64(backend, dtype, rows, depth, cols, bias, transposed):
     if backend in ("cuda", "triton"):
         pytest.skip("a GPU's matrix product is torch's")
+    draw = partial(torch.randn, dtype=dtype)
     matrices = [
-        torch.randn(depth, size).T if flip else torch.randn(size, depth + 3)[:, 3:]
+        draw(depth, size).T if flip else draw(size, depth + 3)[:, 3:]
         for size, flip in zip((rows, cols), transposed, strict=True)
     ]
-    leaves = [x.requires_grad_() for x in (*matrices, torch.randn(cols))[: 2 + bias]]
+    leaves = [x.requires_grad_() for x in (*matrices, draw(cols))[: 2 + bias]]
     ours = linear(*leaves[:2], leaves[2] if bias else None)
-    theirs = functional.linear(*(x.double() for x in leaves)).float()
-    upstream = torch.randn(rows, cols)
+    theirs = functional.linear(*(x.double() for x in leaves)).to(dtype)
+    upstream = draw(rows, cols)
     results = [(out, *torch.autograd.grad(out, leaves, upstream)) for out in (ours, theirs)]
-    assert_close(*results, atol=3e-4, rtol=1e-5)
+    # Sums are in fp32, so half precision costs only the result's own rounding.
+    assert_close(*results, atol=3e-4, rtol=max(1e-5, torch.finfo(dtype).eps))
 
 
 @pytest.mark.parametrize("by_input", [False, True])
 @pytest.mark.parametrize("cols", [200, 256])
 @pytest.mark.parametrize("depth", [88, 2101, 2104])
-def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads, by_input, cols, depth):
-    x, weight = torch.randn(80, depth), torch.randn(cols, depth)
+def test_a_row_does_not_depend_on_its_batch_or_the_threads(
+    set_threads, monkeypatch, dtype, by_input, cols, depth
+):
+    monkeypatch.setenv("NORMFAST_CPU_ISA", list(BUILDS)[-1])  # so that no product is torch's
+    x, weight = torch.randn(80, depth).to(dtype), torch.randn(cols, depth).to(dtype)
     weight = weight.T.contiguous().T if by_input else weight
     set_threads(2)
     together = linear(x, weight, None)
@@ -53,3 +62,17 @@ def test_a_product_is_added_to_its_output(by_input):
     expected = (out.double() + x.double() @ weight.double().T).float()
     select(x.device).linear(x, weight, out, out)
     assert_close(out, expected, atol=3e-4, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("capability", "expected"),
+    [("avx2", []), ("amx_bf16", ["by output", "by input"]), ("avx512_bf16", ["by input"])],
+)
+def test_torch_multiplies_many_bf16_rows_where_it_has_better_instructions(
+    monkeypatch, capability, expected
+):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {capability: True})
+    kernels, weight = Cpu(), torch.ones(8, 8).bfloat16()
+    layouts = {"by output": weight, "by input": weight.T}
+    assert [name for name, x in layouts.items() if kernels.prefers_torch(x, 64)] == expected
+    assert not kernels.prefers_torch(weight, 8) and not kernels.prefers_torch(weight.float(), 64)

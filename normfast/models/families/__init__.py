@@ -4,11 +4,11 @@ A family that is not listed still runs, the general way. The tests hold every cl
 to the results of transformers itself.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from normfast.models.families import gpt2
+from normfast.models.families import descriptions
+from normfast.models.families.descriptions import Description
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,8 +22,7 @@ class Family:
         cache: transformers can give it a cache. If not, each step reads the whole row again.
         experts: a router chooses the experts on the host, which a CUDA graph cannot replay.
         encoder_decoder: the entry is for the whole model, and not for its decoder used alone.
-        native: returns the weights for the family's native block, or None if that block would
-            not compute what this model's blocks do.
+        description: where its blocks keep their parts, if the native block can run them.
     """
 
     packed: bool = False
@@ -31,7 +30,7 @@ class Family:
     cache: bool = True
     experts: bool = False
     encoder_decoder: bool = False
-    native: Callable[[Any], Any] | None = None
+    description: Description | None = None
 
 
 _DENSE = Family(packed=True, left_padding=True)
@@ -39,11 +38,25 @@ _EXPERTS = Family(packed=True, left_padding=True, experts=True)
 _ENCODER_DECODER = Family(packed=True, encoder_decoder=True)
 _PADDED = Family(left_padding=True)
 
+_DESCRIBED = {
+    "gemma": descriptions.GEMMA,
+    "gemma2": descriptions.GEMMA2,
+    "gemma3_text": descriptions.GEMMA3,
+    "gpt2": descriptions.GPT2,
+    "gpt_neox": descriptions.GPT_NEOX,
+    "granite": descriptions.GRANITE,
+    "llama": descriptions.LLAMA,
+    "mistral": descriptions.MISTRAL,
+    "olmo2": descriptions.OLMO2,
+    "phi3": descriptions.PHI3,
+    "qwen2": descriptions.QWEN2,
+    "qwen3": descriptions.QWEN3,
+    "smollm3": descriptions.SMOLLM3,
+}
+
 FAMILIES = {
-    "gpt2": Family(packed=True, left_padding=True, native=gpt2.native_weights),
-    **dict.fromkeys(["llama", "mistral", "qwen2", "qwen3", "smollm3", "gpt_neox"], _DENSE),
-    **dict.fromkeys(["gemma", "gemma2", "gemma3_text", "phi", "phi3", "olmo2", "olmo3"], _DENSE),
-    **dict.fromkeys(["cohere", "granite", "stablelm", "starcoder2"], _DENSE),
+    **{name: replace(_DENSE, description=found) for name, found in _DESCRIBED.items()},
+    **dict.fromkeys(["cohere", "olmo3", "phi", "stablelm", "starcoder2"], _DENSE),
     **dict.fromkeys(["mixtral", "qwen3_moe"], _EXPERTS),
     **dict.fromkeys(["t5", "mt5", "bart", "mbart", "marian", "pegasus"], _ENCODER_DECODER),
     **dict.fromkeys(["gemma3", "gemma4", "gemma4_text", "gpt_oss", "lfm2", "lfm2_moe"], _PADDED),
