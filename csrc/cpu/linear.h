@@ -20,7 +20,7 @@ inline void linear(const LinearArgs& args, Worker& worker) {
 
 // Calls visit(first row, height) for bands of nearly equal height, none above `tallest`.
 template <class Visit>
-inline void for_each_band(int rows, int tallest, Visit visit) {
+__attribute__((always_inline)) inline void for_each_band(int rows, int tallest, Visit visit) {
   const int bands = int(ceil_div(rows, tallest)), low = rows / bands, taller = rows % bands;
   for (int band = 0, row = 0; band < bands; ++band) {
     const int height = low + (band < taller);
@@ -30,7 +30,7 @@ inline void for_each_band(int rows, int tallest, Visit visit) {
 
 // Calls visit(std::integral_constant<int, value>), for a value from 1 to Most.
 template <int Most, class Visit>
-inline void with_constant(int value, Visit visit) {
+__attribute__((always_inline)) inline void with_constant(int value, Visit visit) {
   if constexpr (Most > 1) {
     if (value < Most) return with_constant<Most - 1>(value, visit);
   }

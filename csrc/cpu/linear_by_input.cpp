@@ -3,7 +3,7 @@
 // The outputs are the vector lanes, and the inputs come in slabs. The weight's rows collide in the
 // caches, and a mapped file's are unaligned. So a few rows of x read only a few of them at once,
 // with the threads on different slabs, and memory streams past in order. More rows read a dense
-// copy of a patch of the slab, while the next patch is copied and the one after it is prefetched.
+// copy of a patch of the slab, while the next patch is copied and the next slab is prefetched.
 // Half precision is widened as it is read or copied. Either way a slab is summed in order, and the
 // slabs are added in order.
 #include "cpu/linear.h"
@@ -14,8 +14,8 @@ namespace {
 constexpr int kRows = 6, kVectors = kRegisters / 8;  // a tile: what registers hold
 constexpr int kCols = kVectors * kLanes;
 constexpr int kRun = 8;                        // inputs that are multiplied with no branch
-constexpr int kSlab = 96, kPatch = 64;         // a patch's inputs and outputs
-constexpr int kFew = kLanes + 4;               // rows that do not repay a copy
+constexpr int kSlab = 64, kPatch = 64;         // a patch's inputs and outputs
+constexpr int kFew = 2 * kRows;                // rows that do not repay a copy
 constexpr int kLine = 16;                      // floats in a cache line
 constexpr int kPitch = kSlab + kLine;          // of x's rows, padded so that they do not collide
 constexpr int kPanel = kSlab * kCols + kLine;  // a tile's columns of a patch, likewise
@@ -83,7 +83,7 @@ __attribute__((noinline)) void stream(const float* x, const Element<D>* w, int64
   for (const auto* end = w + cols; w < end; w += kCols, sums += pitch) {
 #pragma GCC unroll 32
     for (int i = 0; i < kRun * kCols; i += std::min<int>(64 / sizeof *w, kCols)) {
-      __builtin_prefetch(w + (kRun + i / kCols) * stride + i % kCols, 0, 2);
+      __builtin_prefetch(w + (kRun + i / kCols) * stride + i % kCols, 0, Rows <= 2 ? 3 : 2);
     }
     Floats acc[Rows * kVectors];
 #pragma GCC unroll 24
@@ -141,24 +141,38 @@ void by_slabs(const LinearArgs& args, Worker& worker) {
   });
 }
 
+// Prefetches a slab along several of its rows at once, which the hardware's prefetcher can follow.
+template <Dtype D>
+struct Prefetcher {
+  static constexpr int kStep = 64 / sizeof(Element<D>), kLines = kPatch / kStep;
+
+  const Element<D>* rows;
+  int64_t stride;
+  int cols, j = 0;
+
+  // As much as a row of a patch has.
+  void advance() {
+#pragma GCC unroll 4
+    for (int i = 0; i < kLines; ++i) __builtin_prefetch(rows + i * stride + j, 0, 2);
+    if ((j += kStep) >= cols) j = 0, rows += kLines * stride;
+  }
+};
+
 // Copies a patch into panels, a row at a time, spread evenly over `runs` runs.
 template <Dtype D>
 struct Copier {
   const Element<D>* from;
-  int64_t stride, ahead;  // to the next row, and to the same row of the next patch
   float* to;
+  Prefetcher<D> ahead;
   int rows, runs, owed = 0;
 
   void copy_row() {
-    constexpr int kStep = 64 / sizeof *from;
-    // One line late, since an unaligned row's first line comes with the patch before.
-#pragma GCC unroll 16
-    for (int j = 0; j < kPatch; j += kStep) __builtin_prefetch(from + ahead + j + kStep, 0, 2);
+    ahead.advance();
 #pragma GCC unroll 16
     for (int j = 0; j < kPatch; j += kLanes) {
       store(to + j / kCols * kPanel + j % kCols, load_as_floats<D>(from + j));
     }
-    from += stride, to += kCols;
+    from += ahead.stride, to += kCols;
   }
 };
 
@@ -177,7 +191,7 @@ __attribute__((noinline)) void tile(const float* x, const float* panel, int runs
   }
 #pragma GCC unroll 24
   for (int i = 0; i < Rows * kVectors; ++i, sums += kLanes) store(sums, load(sums) + acc[i]);
-  shared.from = copier.from, shared.to = copier.to, shared.owed = copier.owed;
+  shared = copier;
 }
 
 // A place in a block's weights. Patches go along a slab, and then on to the next.
@@ -189,12 +203,13 @@ struct Patch {
 
   int cols() const { return std::min(kPatch, block->cols - j); }
   const Element<D>* weights() const { return block->weights(k, j); }
+  Prefetcher<D> prefetcher() const { return {weights(), block->stride(), block->cols}; }
   Patch next() const {
     return j + kPatch < block->cols ? Patch{block, k, j + kPatch} : Patch{block, k + kSlab, 0};
   }
 
   // The copy is padded with zeros to whole runs and tiles. A narrow patch is copied here and now.
-  Copier<D> copier(float* panels, int runs) const {
+  Copier<D> copier(float* panels, int runs, Prefetcher<D> ahead) const {
     const Matrix& w = block->args.weight.values;
     const Matrix by_input{w.data, D, w.cols, w.rows, w.col_stride, 1};
     const int depth = block->depth(k), deferred = cols() == kPatch ? depth : 0;
@@ -207,7 +222,8 @@ struct Patch {
         std::memmove(to, from, sizeof kZeros);
       }
     }
-    return {weights(), block->stride(), next().weights() - weights(), panels, deferred, runs};
+    if (j == 0) ahead = Patch{block, block->depth(k + kSlab) ? k + kSlab : k, 0}.prefetcher();
+    return {weights(), panels, ahead, deferred, runs};
   }
 };
 
@@ -218,14 +234,16 @@ void add_patches(const Section<D>& block, Worker& worker) {
   float *ready = worker.scratch<float, 2>(2 * kPanels * kPanel), *coming = ready + kPanels * kPanel;
   const int bands = int(ceil_div(block.rows, kRows));
   Patch<D> patch{&block, 0, 0};
-  Copier<D> copier = patch.copier(ready, 1);
+  Prefetcher<D> first = patch.prefetcher();
+  for (int i = 0; i < kSlab * block.cols / kPatch; ++i) first.advance();
+  Copier<D> copier = patch.copier(ready, 1, first);
   for (int i = 0; i < copier.rows; ++i) copier.copy_row();
   std::fill_n(sums, size, 0.f);
   for (; block.depth(patch.k); patch = patch.next(), std::swap(ready, coming)) {
     if (patch.j == 0) block.gather(patch.k, x);
     const int panels = int(ceil_div(patch.cols(), kCols));
     const int runs = int(ceil_div(block.depth(patch.k), kRun));
-    copier = patch.next().copier(coming, panels * bands * runs);
+    copier = patch.next().copier(coming, panels * bands * runs, copier.ahead);
     for (int p = 0; p < panels; ++p) {
       float* part = sums + (patch.j + p * kCols) * block.rows;
       for_each_band(block.rows, kRows, [&](int r, int height) {
@@ -242,7 +260,7 @@ template <Dtype D>
 void by_patches(const LinearArgs& args, Worker& worker) {
   constexpr int64_t kTallest = 96;
   const int64_t rows = args.x.rows, cols = args.out.cols, layers = ceil_div(rows, kTallest);
-  const int64_t widest = layers > 1 ? 768 : 384;  // enough blocks for a slow thread to take fewer
+  const int64_t widest = layers > 1 ? 768 : 1536;  // the sums stay in L2
   const int64_t height = ceil_div(rows, layers);
   const int64_t parts = round_up(ceil_div(cols, widest), worker.team_size());
   const int64_t width = round_up(ceil_div(cols, parts), kPatch), strips = ceil_div(cols, width);

@@ -116,63 +116,110 @@ struct Group {
   }
 };
 
-// Where a tile reads. Its prefetches run ahead by `pace` bytes for each step.
+// Where a tile reads.
 struct Cursor {
   const uint8_t* weights;
   const uint16_t* scales;  // in 4 bits
-  const uint8_t*& ahead;
-  int pace;
 };
 
-// sums[Rows, kCols] = Rows rows of x, as [groups, Rows], times kCols columns of a panel.
-template <int Rows, class Group>
-__attribute__((noinline)) void multiply(const Group* x, int64_t groups, Cursor at, Floats* sums) {
-  constexpr bool kNibbles = Group::kBits == 4;
-  const uint8_t* ahead = at.ahead;
-  std::fill_n(sums, Rows * kVectors, Floats{});
-  for (const Group* end = x + groups * Rows; x < end; x += Rows) {
-#pragma GCC unroll 1
-    for (size_t run = 0; run < kGroup; run += Group::kRun) {
-      Ints acc[Rows * kVectors];
+// Runs ahead to the next panel, by `pace` bytes for each step.
+struct NextPanel {
+  const uint8_t* next;
+  int pace;
+
+  template <int Groups, int Size>
+  void prefetch(const uint8_t*, size_t) {
+#pragma GCC unroll 4
+    for (int i = 0; i < 4 * kCols; i += kLine) __builtin_prefetch(next + i, 0, 2);
+    next += pace;
+  }
+};
+
+// Runs ahead in each of a tile's groups, which have Size bytes, and then in the next tile's.
+struct AlongGroups {
+  template <int Groups, int Size>
+  void prefetch(const uint8_t* weights, size_t done) {
+    constexpr int kAhead = 1024;
+    weights += kAhead + (done + kAhead < Size ? 0 : (Groups - 1) * Size);
 #pragma GCC unroll 24
-      for (int i = 0; i < Rows * kVectors; ++i) {
-        acc[i] = Ints{} + x[i / kVectors].offsets[run / Group::kRun];
-      }
-      const auto accumulate = [&](size_t k, auto unpack) __attribute__((always_inline)) {
+    for (int i = 0; i < Groups * kStep; i += kLine) {
+      __builtin_prefetch(weights + i / kStep * Size + i % kStep);
+    }
+  }
+};
+
+// sums[Rows, kCols] += Rows rows of x, as [Groups, Rows], times those groups of kCols columns.
+template <int Rows, int Groups, class Group, class Prefetcher>
+__attribute__((always_inline)) inline void tile(const Group* x, Cursor at, Prefetcher& ahead,
+                                                Floats* sums) {
+  constexpr bool kNibbles = Group::kBits == 4;
+  constexpr int kRuns = kGroup / Group::kRun, kSize = kGroup * kPanel * Group::kBits / 8;
+  constexpr int kSums = Rows * kVectors;
+  Floats parts[Groups * kSums][kRuns];  // several groups wait here, to be added in order
+#pragma GCC unroll 1
+  for (size_t run = 0, done = 0; run < kRuns; ++run) {
+    Ints acc[Groups * kSums];
+#pragma GCC unroll 24
+    for (int i = 0; i < Groups * kSums; ++i) acc[i] = Ints{} + x[i / kVectors].offsets[run];
+    const auto accumulate = [&](size_t k, auto unpack) __attribute__((always_inline)) {
+#pragma GCC unroll 6
+      for (int g = 0; g < Groups; ++g) {
         Ints weights[kVectors];
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
-          weights[v] = Ints(unpack(load<Words>(at.weights + v * sizeof(Words))));
+          weights[v] = Ints(unpack(load<Words>(at.weights + g * kSize + done + v * sizeof(Words))));
         }
 #pragma GCC unroll 24
-        for (int i = 0; i < Rows * kVectors; ++i) {
+        for (int i = g * kSums; i < (g + 1) * kSums; ++i) {
           acc[i] = x[i / kVectors].inputs.dot(acc[i], weights[i % kVectors], k);
         }
-      };
+      }
+    };
 #pragma GCC unroll 1
-      for (size_t k = run; k < run + Group::kRun; k += 32 / Group::kBits) {
-#pragma GCC unroll 4
-        for (int i = 0; i < 4 * kCols; i += kLine) __builtin_prefetch(ahead + i, 0, 2);
-        if constexpr (kNibbles) {
-          accumulate(k, [](Words w) { return w & 0x0F0F0F0F; });
-          accumulate(k + 4, [](Words w) { return w >> 4 & 0x0F0F0F0F; });
-        } else {
-          accumulate(k, [](Words w) { return w; });
-        }
-        at.weights += kStep, ahead += at.pace;
+    for (size_t k = run * Group::kRun; k < (run + 1) * Group::kRun; k += 32 / Group::kBits) {
+      ahead.template prefetch<Groups, kSize>(at.weights + done, done);
+      if constexpr (kNibbles) {
+        accumulate(k, [](Words w) { return w & 0x0F0F0F0F; });
+        accumulate(k + 4, [](Words w) { return w >> 4 & 0x0F0F0F0F; });
+      } else {
+        accumulate(k, [](Words w) { return w; });
       }
+      done += kStep;
+    }
+    const auto scales = [&](int g) { return at.scales + (g * kRuns + run) * kPanel; };
 #pragma GCC unroll 24
-      for (int i = 0; i < Rows * kVectors; ++i) {
-        Floats part = __builtin_convertvector(acc[i], Floats);
-        if (kNibbles) part *= load_as_floats<Dtype::bf16>(at.scales + i % kVectors * kLanes);
-        sums[i] += part * x[i / kVectors].scale;
-      }
-      if (!kNibbles) continue;
-      at.scales += kPanel;
-      for (int i = 0; i < kCols; i += kLine / 2) __builtin_prefetch(at.scales + 16 * kPanel + i);
+    for (int i = 0; i < Groups * kSums; ++i) {
+      Floats part = __builtin_convertvector(acc[i], Floats);
+      if (kNibbles) part *= load_as_floats<Dtype::bf16>(scales(i / kSums) + i % kVectors * kLanes);
+      if (Groups == 1) sums[i] += part * x[i / kVectors].scale;
+      if (Groups > 1) parts[i][run] = part;
+    }
+    for (int g = 0; kNibbles && g < Groups; ++g) {
+      for (int i = 0; i < kCols; i += kLine / 2) __builtin_prefetch(scales(g) + 16 * kPanel + i);
     }
   }
-  at.ahead = ahead;
+  if (Groups == 1) return;
+#pragma GCC unroll 24
+  for (int i = 0; i < Groups * kSums; ++i) {
+    for (Floats part : parts[i]) sums[i % kSums] += part * x[i / kVectors].scale;
+  }
+}
+
+// sums[Rows, kCols] = Rows rows of x, as [groups, Rows], times kCols columns of a panel. A tile
+// takes up to Most groups.
+template <int Rows, int Most, class Group, class Prefetcher>
+__attribute__((noinline)) void multiply(const Group* x, int groups, Cursor at, Prefetcher& ahead,
+                                        Floats* sums) {
+  Prefetcher own = ahead;  // in registers
+  std::fill_n(sums, Rows * kVectors, Floats{});
+  for_each_band(groups, Most, [&](int64_t first, int count) __attribute__((always_inline)) {
+    const Cursor from{at.weights + first * kGroup * kPanel * Group::kBits / 8,
+                      at.scales + first * kGroup / Group::kRun * kPanel};
+    with_constant<Most>(count, [&](auto n) __attribute__((always_inline)) {
+      tile<Rows, n>(x + first * Rows, from, own, sums);
+    });
+  });
+  ahead = own;
 }
 
 // Output columns [col, col + kPanel) of the `rows` rows from `row` on, which x holds.
@@ -183,12 +230,12 @@ void panel(const LinearArgs& args, const Group* x, int64_t row, int rows, int64_
   const auto* weights = static_cast<const uint8_t*>(args.weight.values.data) + col * bytes;
   const int cols = int(std::min<int64_t>(kPanel, args.out.cols - col));
   const int64_t passes = ceil_div(rows, kRows) * ceil_div(cols, kCols);
-  const uint8_t* ahead = weights + (passes == 1 ? 4096 : kPanel * bytes);
+  NextPanel ahead{weights + kPanel * bytes, int(ceil_div(kStep, passes))};
   for (int j = 0; j < cols; j += kCols) {
-    Cursor at{weights + 4 * j, nullptr, ahead, int(ceil_div(kStep, passes))};
+    Cursor at{weights + 4 * j, static_cast<const uint16_t*>(args.weight.scales)};
     alignas(64) float scales[kCols];
     if constexpr (Group::kBits == 4) {
-      at.scales = static_cast<const uint16_t*>(args.weight.scales) + col * depth / Group::kRun + j;
+      at.scales += col * depth / Group::kRun + j;
       std::fill_n(scales, kCols, 1.f);
     } else {
       const float* own = static_cast<const float*>(args.weight.scales) + col + j;
@@ -196,8 +243,13 @@ void panel(const LinearArgs& args, const Group* x, int64_t row, int rows, int64_
     }
     for_each_band(rows, kRows, [&](int first, int height) {
       Floats sums[kRows * kVectors];
-      with_constant<kRows>(height,
-                           [&](auto n) { multiply<n>(x + first * groups, groups, at, sums); });
+      with_constant<kRows>(height, [&](auto n) {
+        // One pass waits for memory, which gives a core more if it reads several pages at once.
+        constexpr int kMost = std::max(1, (Group::kBits == 4 ? 4 : 6) / n);
+        AlongGroups along;
+        if (passes == 1) return multiply<n, kMost>(x, groups, at, along, sums);
+        multiply<n, 1>(x + first * groups, groups, at, ahead, sums);
+      });
       for (int r = 0; r < height; ++r) {
         write_sums<kCols>(args, row + first + r, col + j, [&](int i) {
           return sums[r * kVectors + i / kLanes] * load(scales + i);

@@ -35,16 +35,25 @@ class Worker {
 
   int team_size() const { return size_; }
 
-  // Calls body(i) once for each i below `count`, on some worker, and does not wait for the others.
-  // A worker takes its share of what is left, up to `most`, so that it reads memory in long runs.
+  // Calls body(first, last) for runs that cover each i below `count` once, on some worker, and does
+  // not wait for the others. A worker takes its share of what is left, up to `most`.
   template <class Body>
-  void share(int64_t count, Body body, int64_t most = INT64_MAX) {
+  void share_runs(int64_t count, Body body, int64_t most = INT64_MAX) {
     const int64_t start = issued_, end = issued_ += count;
     for (int64_t first = team_.taken.load(std::memory_order_relaxed); first < end;) {
       const int64_t last = first + std::min(most, ceil_div(end - first, size_));
       if (!team_.taken.compare_exchange_weak(first, last, std::memory_order_relaxed)) continue;
-      for (; first < last; ++first) body(first - start);
+      body(first - start, last - start), first = last;
     }
+  }
+
+  // The same, with a call of body(i) for each.
+  template <class Body>
+  void share(int64_t count, Body body, int64_t most = INT64_MAX) {
+    const auto each = [&](int64_t first, int64_t last) {
+      while (first < last) body(first++);
+    };
+    share_runs(count, each, most);
   }
 
   // A step has hundreds of these. OpenMP's own makes a system call each time.

@@ -36,7 +36,8 @@ def _result(name: str, workload: Workload, rounds: int, limits: dict[str, float]
     """Time a workload. Its share of the limit is the machine's least time over normfast's time."""
     entries, share = measure(workload, rounds), None
     if ours := entries[0]["seconds"]:
-        if workload.costs:
+        if workload.costs:  # a shared machine's rates drift, so they are the best seen so far
+            limits |= {key: max(rate, limits[key]) for key, rate in machine.limits(1).items()}
             share = machine.least_seconds(workload.costs, limits) / ours["value"]
         else:
             share = next(

@@ -55,11 +55,15 @@ class Batch(ABC):
             self.rows = self.rows[move.going[self.rows]]
         if move.parents is not None:
             self.reorder(move.parents)
-        return self._extend(move.tokens[self.rows])
+        return self._extend(self.select(move.tokens))
+
+    def select(self, values: Tensor) -> Tensor:
+        """Return the values of `rows`, from those of all R."""
+        return values if self.rows.shape[0] == self.size else values[self.rows]
 
     def spread(self, values: Tensor) -> Tensor:
         """Put the values of `rows` in their places among all R, with zeros for retired rows."""
-        if len(self.rows) == self.size:
+        if self.rows.shape[0] == self.size:
             return values
         return values.new_zeros(self.size, *values.shape[1:]).index_copy_(0, self.rows, values)
 

@@ -70,9 +70,10 @@ class SampledBeams(BestBeams):
         return ranked, places // vocab, (places % vocab).where(drawn[0] >= 0, -1)
 
 
-def poll(going: Tensor, tokens: Tensor) -> list[bool]:
-    """Return whether any row goes on and whether any token is -1, in a step's one host sync."""
-    return torch.stack([going.any(), (tokens < 0).any()]).tolist()
+def poll(going: Tensor, tokens: Tensor) -> tuple[int, bool]:
+    """Return how many rows go on and whether any token is -1, in a step's one host sync."""
+    count, lowest = torch.stack([going.sum(), tokens.min()]).tolist()
+    return count, lowest < 0
 
 
 def search_beams(
@@ -98,7 +99,8 @@ def search_beams(
             raise beam_error(scores.values.unflatten(0, so_far.shape), so_far, scores.normalize)
         if not goes_on:
             return None
-        going = search.open[:, None].expand(so_far.shape).flatten() if retire else None
+        retires = retire and goes_on < len(so_far)
+        going = search.open[:, None].expand(so_far.shape).flatten() if retires else None
         running = search.running
         return Move(running.tokens[..., -1].flatten(), going, running.origins[..., -1].flatten())
 

@@ -90,8 +90,12 @@ class Cache:
         """Give each of `rows` one more token. Any other row has ended for good."""
         if self._steps == self._reserved_steps:
             self._reserve(rows)
-        self.tokens[self.table[rows, self.lengths[rows]]] = tokens
-        self.lengths[rows] += 1
+        if rows.shape == self.lengths.shape:  # indexing costs a small model's step too much
+            self.tokens.index_copy_(0, self.table.gather(1, self.lengths[:, None])[:, 0], tokens)
+            self.lengths += 1
+        else:
+            self.tokens[self.table[rows, self.lengths[rows]]] = tokens
+            self.lengths[rows] += 1
         self.longest += 1
         self._steps += 1
 

@@ -163,7 +163,7 @@ class PackedBatch(Batch):
         return logits if is_wanted else None
 
     def reorder(self, parents: Tensor) -> None:
-        self.cache.follow(self.rows, parents[self.rows])
+        self.cache.follow(self.rows, self.select(parents))
 
     def _extend(self, tokens: Tensor) -> Tensor:
         cache, rows = self.cache, self.rows
@@ -171,7 +171,9 @@ class PackedBatch(Batch):
         cache.append(rows, tokens)
         self._require_positions(cache.longest, lambda: int(cache.lengths[rows].max()))
         if not self._model.uses_graphs:
-            return self._forward(tokens, cache.table[rows, : cache.longest], cache.lengths[rows])
+            return self._forward(
+                tokens, self.select(cache.table[:, : cache.longest]), self.select(cache.lengths)
+            )
         if self._graph is None or cache.table is not table or cache.tokens is not stored:
             self._graph = None  # the cache has grown and moved. The next graph reuses this memory.
             step = partial(_step, self._model, cache, cache.table, cache.lengths)

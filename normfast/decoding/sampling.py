@@ -77,7 +77,7 @@ def sample_completions(
     seeds = seeds.flatten().to(batch.rows.device)
 
     def pick(step: int, logits: Tensor) -> tuple[Tensor, Tensor]:
-        own = seeds[batch.rows]
+        own = batch.select(seeds)
         return sample(logits, temperature=temperature, seeds=own, step=step, return_logprobs=True)
 
     return complete(

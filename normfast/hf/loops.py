@@ -34,29 +34,30 @@ def run_sampling(job: Job, batch: Batch) -> dict[str, Tensor]:
     # With no EOS there may be no pad, and transformers lets a stopped row write on.
     pads = any(hasattr(criterion, "eos_token_id") for criterion in job.criteria)
     pad_id = int((job.eos_ids or [0])[0] if config.pad_token_id is None else config.pad_token_id)
+    any_padded = False  # each tensor op costs a small model's step a percent, so most are skipped
 
     def choose(step: int, logits: Tensor) -> Move | None:
-        nonlocal sequences, going
-        rows = batch.rows
+        nonlocal sequences, going, any_padded
         if job.processors.rest or job.detailed:  # processors know rows by their place among all
             job.record_logits(logits)
             logits = job.process(sequences, batch.spread(logits).float())
             if not config.do_sample:
                 logits = logits.clamp(max=_LARGEST)  # a processor may force a token with +inf
-            if len(rows) < batch.size:
-                logits = logits.index_select(0, rows)
+            logits = batch.select(logits)
         else:
             logits = job.process(sequences, logits)
-        if (
-            pads and logits.is_cpu and not going[rows].all()
-        ):  # a finished row may have no token left
-            logits, rows = logits[going[rows]], rows[going[rows]]
-        own = settings | {name: settings[name][rows] for name in per_row}
-        drawn = torch.zeros_like(job.seeds)
-        drawn[rows] = sample(logits, **own, seeds=job.seeds[rows], step=step)
-        tokens = drawn.clamp(min=0)  # criteria may look a token up
-        if pads:
-            drawn, tokens = drawn.where(going, 0), tokens.where(going, pad_id)
+        if any_padded:
+            rows = batch.rows
+            if logits.is_cpu and not going[rows].all():  # a finished row may have no token left
+                logits, rows = logits[going[rows]], rows[going[rows]]
+            own = settings | {name: settings[name][rows] for name in per_row}
+            drawn = torch.zeros_like(job.seeds)
+            drawn[rows] = sample(logits, **own, seeds=job.seeds[rows], step=step)
+            drawn = drawn.where(going, 0)
+            tokens = drawn.clamp(min=0).where(going, pad_id)
+        else:
+            own, drawn = settings, sample(logits, **settings, seeds=job.seeds, step=step)
+            tokens = drawn if drawn.is_cpu else drawn.clamp(min=0)  # criteria may look a token up
         sequences = torch.cat([sequences, tokens[:, None]], 1)
         if job.streamer is not None and drawn.min() >= 0:
             job.streamer.put(tokens.cpu())
@@ -64,7 +65,8 @@ def run_sampling(job: Job, batch: Batch) -> dict[str, Tensor]:
         goes_on, failed = poll(going, drawn)
         if failed:
             raise sampling_error(logits, int(drawn.argmin()), **own)
-        return Move(tokens, going if pads and not job.detailed else None) if goes_on else None
+        any_padded = pads and goes_on < batch.size
+        return Move(tokens, going if any_padded and not job.detailed else None) if goes_on else None
 
     if job.streamer is not None:
         job.streamer.put(sequences.cpu())

@@ -123,6 +123,6 @@ class Processors:
 
     def __call__(self, sequences: Tensor, scores: Tensor) -> Tensor:
         """Apply them all. `scores` is overwritten."""
-        scores.index_fill_(1, self.banned(sequences.shape[1], scores), -torch.inf)
-        processed: Tensor = self.rest(sequences, scores)
-        return processed
+        if (banned := self.banned(sequences.shape[1], scores)).numel():
+            scores.index_fill_(1, banned, -torch.inf)
+        return self.rest(sequences, scores) if self.rest else scores

@@ -86,6 +86,8 @@ class NativeModel:
     def __init__(self, model: Any) -> None:
         if (description := family_of(model).description) is None:
             raise NotNative(f"the architecture {model.config.model_type} has no native block")
+        if model.device.type != "cpu":
+            raise NotNative("the native block runs on a CPU")
         self._model, self._description = model, description
         self.width: int = model.config.hidden_size
         self._source = type(model).__module__  # transformers' file for the family
@@ -93,10 +95,14 @@ class NativeModel:
         self._seen: set[nn.Module] = set()
         self._layer_types: list[str | None] = []  # each has its own rotation
         body = self._own(_get(model, description.body), "Model")
-        for path in filter(
-            None, (description.embeddings, description.positions, description.rotary)
-        ):
-            self._part(model, path)
+        self._embeddings, self._positions, self._rotary = (
+            path and self._part(model, path)
+            for path in (description.embeddings, description.positions, description.rotary)
+        )
+        self._head, self._linear = (
+            model.get_output_embeddings(),
+            backend.select(model.device).linear,
+        )
         blocks = list(self._part(model, description.blocks))
         if not blocks or len(blocks) != model.config.num_hidden_layers:
             raise NotNative("its config and its list of blocks disagree on their number")
@@ -211,7 +217,7 @@ class NativeModel:
         like = positions.new_empty(0, dtype=torch.float32)
         for index, layer_type in enumerate(self._layer_types):
             # Dynamic scaling keeps state, which only a short row is sure to reset.
-            rotary = internals.copy_module(_get(self._model, self._description.rotary), lambda x: x)
+            rotary = internals.copy_module(self._rotary, lambda x: x)
             extra = [] if layer_type is None else [layer_type]
             rotary(like, positions[:, :1], *extra)
             cos, sin = (x[0].chunk(2, -1)[0] for x in rotary(like, positions, *extra))
@@ -224,18 +230,20 @@ class NativeModel:
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         """Return the fp32 [N, width] inputs of the first block."""
         model, found = self._model, self._description
-        hidden: Tensor = _get(model, found.embeddings)(tokens).float()
+        hidden: Tensor = self._embeddings(tokens).float()
         if hidden.shape[1] != self.width:
             raise ValueError(f"the model's embeddings are not {self.width} wide, as its blocks are")
         if found.embedding_scale:
             hidden = hidden * _get(model, found.embedding_scale)
-        return hidden + _get(model, found.positions)(positions) if found.positions else hidden
+        return hidden if self._positions is None else hidden + self._positions(positions)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return fp32 [R, V] logits, from the fp32 states after the final norm."""
-        model, found, head = self._model, self._description, self._model.get_output_embeddings()
+        model, found, head = self._model, self._description, self._head
         if type(head) is nn.Linear and type(head.weight) in (Tensor, nn.Parameter):
-            logits = backend.select(hidden.device).linear(hidden, head.weight, head.bias)
+            logits = self._linear(hidden, head.weight, head.bias)
+        elif isinstance(head, QuantizedLinear) and head.in_features == self.width:
+            logits = head.product(hidden)
         else:
             dtype = next((p.dtype for p in head.parameters()), hidden.dtype)
             logits = head(hidden.to(dtype)).float()

@@ -71,7 +71,10 @@ class QuantizedHead(QuantizedLinear):
         return cls(QuantizedWeight.of(centred.div_(spread), bits), bias, mean=mean, spread=spread)
 
     def product(self, rows: Tensor) -> Tensor:
-        return super().product(rows * self.spread).add_((rows * self.mean).sum(1, keepdim=True))
+        linear, rows = backend.select(rows.device).linear, rows.float()
+        shared = linear(rows, self.mean[None], None)
+        bias = shared.expand(-1, self.out_features) if self.bias is None else shared + self.bias
+        return linear(rows * self.spread, self.weight, bias)
 
 
 def quantized_bits(model: nn.Module) -> int | None:
