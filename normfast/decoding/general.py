@@ -3,6 +3,7 @@
 import copy
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from normfast.decoding.batch import Batch
 from normfast.models import internals
 from normfast.models.families import family_of
 from normfast.models.structure import position_table_size
+from normfast.ops.linear import NativeProducts
 
 
 @dataclass
@@ -62,6 +64,7 @@ class GeneralBatch(Batch):
         rows = torch.cat([group.rows for group in groups])
         super().__init__(len(rows), rows.device, True, position_table_size(model))
         self._model, self._groups, self._order = model, groups, rows.argsort()
+        self._is_half_on_cpu = rows.is_cpu and model.dtype.itemsize == 2
         seq2seq = model.config.is_encoder_decoder
         self._mask_name = "decoder_attention_mask" if seq2seq else "attention_mask"
 
@@ -86,12 +89,17 @@ class GeneralBatch(Batch):
         self._require_positions(ids.shape[1], lambda: group.longest(self._mask_name))
         for attributes, name, state in group.module_states:
             attributes[name] = state
-        if is_prefill:
-            outputs = internals.prefill(model, ids, group.config, inputs)
-        else:
-            unread = 1 if inputs["use_cache"] else None
-            step = model.prepare_inputs_for_generation(ids, next_sequence_length=unread, **inputs)
-            outputs = model(**step, return_dict=True)
+        # For several rows in half precision. It reaches layers that a shallow copy cannot replace.
+        rows = ids.numel() if is_prefill else len(ids)
+        with NativeProducts() if self._is_half_on_cpu and rows > 2 else nullcontext():
+            if is_prefill:
+                outputs = internals.prefill(model, ids, group.config, inputs)
+            else:
+                unread = 1 if inputs["use_cache"] else None
+                step = model.prepare_inputs_for_generation(
+                    ids, next_sequence_length=unread, **inputs
+                )
+                outputs = model(**step, return_dict=True)
         group.inputs = internals.next_inputs(model, outputs, inputs)
         if len(self._groups) > 1:
             group.module_states = [

@@ -81,6 +81,7 @@ class Extend:
         device = table.device
         self.cache, self.positions = cache, (starts[owners] + offsets).to(device)[None]
         self.slots = table[rows[owners].to(device), self.positions[0]]
+        self._table, self._rows, self._ends, self._counts = table, rows, ends, counts
         order = torch.cat(queries)
         is_in_order = torch.equal(order, torch.arange(len(owners), device="cpu"))
         self._queries = None if is_in_order else order.to(device)
@@ -97,6 +98,10 @@ class Extend:
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         q, k, v = map(by_token, (q, k, v))
         stored = (k, v) if self.cache is None else self.cache.write(layer, self.slots, k, v)
+        kernels = backend.select(q.device)
+        if self.cache is not None and kernels.prefers_span_attention(k.dtype):
+            spans = self._table[self._rows], self._ends, self._counts
+            return kernels.span_attention(q, stored[0], stored[1], *spans, scoring)[None]
         sources, index = (
             ((k, v), self._queries) if self._earlier is None else (stored, self._earlier)
         )

@@ -13,6 +13,7 @@ from normfast.ops import backend
 from normfast.ops.blocks import Buffers, RunBlocks
 
 _CHUNK = 288  # prompt tokens in one call. Their states stay in the cache between its stages.
+_NARROW = 1024  # up to this width, what the packed way adds outweighs MKL's lead in fp32
 
 
 class NativeBatch(PackedBatch):
@@ -33,7 +34,10 @@ class NativeBatch(PackedBatch):
             self.cache.add_layer(KEPT, like, (self._native.width,))
         # Where torch's product is the faster for many rows, prompts are read the packed way.
         weight = self._native.blocks.blocks[0].mlp.down[0].weight
-        self._reads_natively = not self._kernels.prefers_torch(weight, sum(map(len, prompts)))
+        is_narrow = like.dtype == torch.float32 and self._native.width <= _NARROW
+        self._reads_natively = is_narrow or not self._kernels.prefers_torch(
+            weight, sum(map(len, prompts))
+        )
         if self._reads_natively:
             self._chunk = _CHUNK
         self._rotation_limit = fixed_rotation_length(model.model)

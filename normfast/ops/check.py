@@ -69,6 +69,15 @@ def _attention(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
     return out.to(logits.dtype)
 
 
+def _span_attention(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
+    keys, values, queries = (logits[:3, :1280] / 4).repeat(1, 10).view(3, 100, 2, 64)
+    slots, counts = (ids[:, None] + 7 * torch.arange(90)) % 100, 10 * ids + 1
+    spans = slots, 25 * ids + 1, counts, Scoring(0.1, window=40)
+    if kernels.name == "reference":
+        keys, values, queries = keys.float(), values.float(), queries.float()
+    return kernels.span_attention(queries[:64], keys, values, *spans).to(logits.dtype)
+
+
 def _operands() -> tuple[Tensor, Tensor, Tensor]:
     """Return x, a weight and a bias, in sizes that end part of the way through a tile."""
     generator = torch.Generator().manual_seed(0)
@@ -139,7 +148,7 @@ def _blocks(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
 
 _Op = Callable[[Reference, Tensor, Tensor], Any]
 _OPS: list[_Op] = [_sample, _filter_logits, _beam_step, _loss, _attention]
-_CPU_OPS: list[_Op] = [_linear, _quantized_linear, _blocks]  # only a CPU has its own kernels
+_CPU_OPS: list[_Op] = [_linear, _quantized_linear, _span_attention, _blocks]
 
 
 def _tolerance(op: _Op, dtype: torch.dtype) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from normfast.ops.fused import dense
 from normfast.ops.library import FLOATS
 from normfast.ops.native import Native, address, matrix
 from normfast.ops.quantized import QuantizedWeight, Weight
-from normfast.ops.reference import share_a_dtype
+from normfast.ops.reference import Scoring, share_a_dtype
 
 _cpu = importlib.import_module("normfast._cpu")
 
@@ -31,6 +31,7 @@ _MATRIX_UNITS = {
     (torch.float16, False): ("amx_fp16",),
 }
 _MANY_ROWS = 32  # from here on a product waits for arithmetic, and not for memory
+_MKL_ROWS = {True: 80, False: 128}  # from which MKL repays its repacking, on Intel's processors
 
 _pause = getattr(ctypes.CDLL(_cpu.__file__), "omp_pause_resource_all", None)
 
@@ -81,6 +82,8 @@ class Cpu(Native):
         self._kernels = BUILDS[self.isa]
         # A build that was asked for by name always runs its own product.
         self._capabilities = {} if isa else torch.cpu.get_capabilities()
+        is_intel = self._capabilities.get("cpu_name", "").startswith("Intel")
+        self._has_tuned_mkl = is_intel and torch.backends.mkl.is_available()
 
     def describe(self) -> dict[str, str]:
         return {
@@ -103,6 +106,8 @@ class Cpu(Native):
     def prefers_torch(self, weight: Weight, rows: int) -> bool:
         if rows < _MANY_ROWS or not isinstance(weight, Tensor):
             return False
+        if weight.dtype == torch.float32:
+            return self._has_tuned_mkl and rows >= _MKL_ROWS[weight.stride(1) == 1]
         units = _MATRIX_UNITS.get((weight.dtype, weight.stride(1) == 1), ())
         return any(map(self._capabilities.get, units))
 
@@ -119,6 +124,28 @@ class Cpu(Native):
         threads = torch.get_num_threads()
         self._kernels.linear(matrix(x), _weight(weight), _addend(bias), matrix(out), threads)
         return out
+
+    def prefers_span_attention(self, dtype: torch.dtype) -> bool:
+        return not any(map(self._capabilities.get, _MATRIX_UNITS.get((dtype, True), ())))
+
+    def span_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+        counts: Tensor,
+        scoring: Scoring,
+    ) -> Tensor:
+        if keys.shape != values.shape or scoring.bias is not None:
+            return super().span_attention(queries, keys, values, slots, lengths, counts, scoring)
+        single, keys, values, slots, lengths, counts = (
+            x.contiguous() for x in (queries.float(), keys, values, slots, lengths, counts)
+        )
+        out = torch.empty_like(single)
+        self._attend(single, keys, values, slots, lengths, scoring, out, counts)
+        return out.to(values.dtype)
 
     def bind_blocks(self, model: Blocks, buffers: Buffers) -> RunBlocks:
         cache, rotations = (list(map(matrix, x)) for x in (buffers.cache, buffers.rotations))

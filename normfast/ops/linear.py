@@ -1,11 +1,13 @@
 """`torch.nn.functional.linear` on the back end's matrix product, forward and backward."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import Parameter, functional
+from torch.overrides import TorchFunctionMode
 
 from normfast.ops import backend
 from normfast.ops.reference import share_a_dtype
@@ -31,12 +33,28 @@ class _Linear(torch.autograd.Function):
         return d_x, d_weight, grad.sum(0) if for_bias else None
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiply [..., K] x by an [N, K] weight, with any strides, and add the bias."""
-    plain = type(weight) in (Tensor, Parameter)  # a subclass, such as a quantised one, has no data
+    # A subclass, such as a quantised tensor, may have no data.
+    plain = all(type(y) in (Tensor, Parameter) and y.layout == torch.strided for y in (x, weight))
+    plain &= bias is None or bias.shape == weight.shape[:1]
     fits = plain and x.is_cpu and weight.is_cpu and share_a_dtype(x, weight, bias)
     if not fits or torch.is_autocast_enabled("cpu"):
         return functional.linear(x, weight, bias)
     product = _Linear.apply if torch.is_grad_enabled() else backend.select(x.device).linear
     out: Tensor = product(x.reshape(-1, x.shape[-1]), weight, bias)
     return out.view(*x.shape[:-1], weight.shape[0])
+
+
+class NativeProducts(TorchFunctionMode):
+    """Sends this thread's calls of `functional.linear` to `linear`, whatever code makes them.
+
+    It adds microseconds to every other op, so it pays only where torch's product is very slow.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is functional.linear and not kwargs and args[0].dim() > 0 and args[1].dim() == 2:
+            return linear(*args)
+        return func(*args, **(kwargs or {}))

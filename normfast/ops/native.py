@@ -91,11 +91,12 @@ class Native(Fused):
         lengths: Tensor,
         scoring: Scoring,
         out: Tensor,
+        counts: Tensor | None = None,
     ) -> None:
         self._run(
             *(self._kernels.attention, queries, None, queries.data_ptr()),
             *(matrix(keys.flatten(1)), matrix(values.flatten(1))),
             *map(address, (slots, lengths, scoring.bias, out)),
-            *(*queries.shape, slots.shape[1]),
-            *(scoring.window or 0, scoring.scale, scoring.softcap or 0.0),
+            *(slots.shape[0], *queries.shape[1:], slots.shape[1]),
+            *(scoring.window or 0, scoring.scale, scoring.softcap or 0.0, address(counts)),
         )

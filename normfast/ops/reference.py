@@ -232,6 +232,25 @@ class Reference:
         weights = scores.where(visible[:, None, None], -torch.inf).softmax(-1).to(values.dtype)
         return torch.einsum("rkgl,rlkd->rkgd", weights, values[slots]).flatten(1, 2)
 
+    def prefers_span_attention(self, dtype: torch.dtype) -> bool:
+        """Whether `span_attention` is faster than gathering the keys for torch's attention."""
+        return False
+
+    def span_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+        counts: Tensor,
+        scoring: Scoring,
+    ) -> Tensor:
+        """Do `attention` for the last counts[r] tokens of each row, whose queries are in order."""
+        rows = torch.repeat_interleave(counts)
+        later = counts.cumsum(0)[rows] - 1 - torch.arange(len(rows), device=rows.device)
+        return self.attention(queries, keys, values, slots[rows], lengths[rows] - later, scoring)
+
     def bind_blocks(self, model: Blocks, buffers: Buffers) -> RunBlocks:
         """Return the function that runs these blocks. It sees later changes to their tensors."""
         return partial(run_blocks, model, buffers)

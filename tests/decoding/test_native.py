@@ -148,6 +148,7 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(set_threads):
 
 def test_prompts_are_read_the_packed_way_where_torchs_product_is_faster(calls, monkeypatch):
     monkeypatch.setattr(Cpu, "prefers_torch", lambda self, weight, rows: rows > 3)
+    monkeypatch.setattr(native, "_NARROW", 0)
     assert_as_transformers(varied("qwen3"))
     assert calls == [3, 3, 3]
 

@@ -1,8 +1,11 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from normfast.decoding.attention import causal_attention
 from normfast.ops.backend import select
+from normfast.ops.cpu import BUILDS
 from normfast.ops.reference import Scoring
 
 
@@ -30,3 +33,30 @@ def test_each_row_attends_to_its_own_slots(backend, dtype, dim, kv_heads, window
         tolerance = max(1e-5, 8 * torch.finfo(dtype).eps)
         expected = (scores.softmax(0) * v).sum(0).to(dtype)
         torch.testing.assert_close(out[row], expected, atol=tolerance, rtol=0)
+
+
+@given(
+    dim=st.sampled_from([4, 20, 64, 130]),
+    kv_heads=st.sampled_from([1, 3]),
+    window=st.sampled_from([None, 1, 70, 600]),
+    softcap=st.sampled_from([None, 2.0]),
+    threads=st.sampled_from([1, 3]),
+)
+def test_spans_and_long_rows(backend, set_threads, dim, kv_heads, window, softcap, threads):
+    """The rows cross the kernel's tiles of keys, its spans of keys, and its groups of queries."""
+    if backend not in BUILDS:
+        pytest.skip("only the CPU has a kernel for spans")
+    set_threads(threads)
+    lengths, counts = torch.tensor([1100, 1, 150, 530]), torch.tensor([1, 1, 150, 30])
+    queries, (keys, values) = torch.randn(182, 3, dim), torch.randn(2, 300, kv_heads, dim)
+    slots, scoring = torch.randint(299, (4, 1100)), Scoring(0.3, window, softcap)
+    keys[299] = values[299] = torch.nan
+    slots[torch.arange(1100) >= lengths[:, None]] = 299
+    out = select(keys.device).span_attention(queries, keys, values, slots, lengths, counts, scoring)
+    for row, (own, found) in enumerate(
+        zip(*(x.split(counts.tolist()) for x in (queries, out)), strict=True)
+    ):
+        seen = slots[row, : lengths[row]]
+        q, k, v = (x.transpose(0, 1)[None].double() for x in (own, keys[seen], values[seen]))
+        expected = causal_attention(q, k, v, scoring)[0].transpose(0, 1)
+        torch.testing.assert_close(found, expected.float(), atol=3e-5, rtol=0)

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from normfast.ops.backend import select
 from normfast.ops.cpu import BUILDS, Cpu
 from normfast.ops.library import FLOATS
-from normfast.ops.linear import linear
+from normfast.ops.linear import NativeProducts, linear
 
 
 @given(
@@ -76,3 +76,21 @@ def test_torch_multiplies_many_bf16_rows_where_it_has_better_instructions(
     layouts = {"by output": weight, "by input": weight.T}
     assert [name for name, x in layouts.items() if kernels.prefers_torch(x, 64)] == expected
     assert not kernels.prefers_torch(weight, 8) and not kernels.prefers_torch(weight.float(), 64)
+
+
+@pytest.mark.parametrize("name", ["Intel Xeon", "AMD EPYC"])
+def test_mkl_multiplies_many_fp32_rows_only_on_intel(monkeypatch, name):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    chosen = [Cpu().prefers_torch(torch.ones(8, 8), rows) for rows in (32, 512)]
+    assert chosen == [False, name.startswith("Intel")]
+
+
+def test_any_codes_products_can_be_made_native(monkeypatch):
+    x, weight, bias = (torch.randn(shape).bfloat16() for shape in ((2, 3, 40), (7, 40), (7,)))
+    calls = [(x, weight, bias), (x[0, 0], weight), (x, weight[0]), (x, weight, bias[:1])]
+    expected, seen, own = [functional.linear(*call) for call in calls], [], Cpu.linear
+    monkeypatch.setattr(Cpu, "linear", lambda *x: seen.append(len(x[1])) or own(*x))
+    with NativeProducts():
+        assert_close([functional.linear(*call) for call in calls], expected)
+    assert seen == [6, 1]
