@@ -10,7 +10,8 @@ from torch.nn import Parameter, functional
 from torch.overrides import TorchFunctionMode
 
 from normfast.ops import backend
-from normfast.ops.reference import share_a_dtype
+
+_PLAIN = (Tensor, Parameter)
 
 
 class _Linear(torch.autograd.Function):
@@ -35,15 +36,23 @@ class _Linear(torch.autograd.Function):
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiply [..., K] x by an [N, K] weight, with any strides, and add the bias."""
+    shape, rows = x.shape, x.shape[:-1].numel()
     # A subclass, such as a quantised tensor, may have no data.
-    plain = all(type(y) in (Tensor, Parameter) and y.layout == torch.strided for y in (x, weight))
-    plain &= bias is None or bias.shape == weight.shape[:1]
-    fits = plain and x.is_cpu and weight.is_cpu and share_a_dtype(x, weight, bias)
-    if not fits or torch.is_autocast_enabled("cpu"):
+    if type(x) not in _PLAIN or type(weight) not in _PLAIN:
         return functional.linear(x, weight, bias)
-    product = _Linear.apply if torch.is_grad_enabled() else backend.select(x.device).linear
-    out: Tensor = product(x.reshape(-1, x.shape[-1]), weight, bias)
-    return out.view(*x.shape[:-1], weight.shape[0])
+    if not (x.is_cpu and weight.is_cpu and x.layout == weight.layout == torch.strided):
+        return functional.linear(x, weight, bias)
+    kernels, needs_gradient = backend.select(x.device), torch.is_grad_enabled()
+    if (
+        (not needs_gradient and kernels.prefers_torch(weight, rows))
+        or x.dtype != weight.dtype
+        or (bias is not None and (bias.dtype, bias.shape) != (x.dtype, weight.shape[:1]))
+        or torch.is_autocast_enabled("cpu")
+    ):
+        return functional.linear(x, weight, bias)
+    product = _Linear.apply if needs_gradient else kernels.linear
+    out: Tensor = product(x.reshape(rows, shape[-1]), weight, bias)
+    return out.view(*shape[:-1], weight.shape[0])
 
 
 class NativeProducts(TorchFunctionMode):
