@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import normfast
 from normfast import cli
+from normfast.benchmarks.config import BENCH_MODEL
 from normfast.rewards import store
 from tests import tiny
 
@@ -37,7 +38,7 @@ def examples():
 
 
 def lay_out_files():
-    for name in ("distilbert/distilgpt2", "openai-community/gpt2"):
+    for name in ("distilbert/distilgpt2", "openai-community/gpt2", BENCH_MODEL):
         tiny.save_model(name, n_positions=512, n_embd=64)
     tiny.save_model("facebook/bart-large-cnn", architecture="bart")
     tiny.save_bert("FacebookAI/roberta-base")

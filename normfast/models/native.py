@@ -95,10 +95,9 @@ class NativeModel:
         self._seen: set[nn.Module] = set()
         self._layer_types: list[str | None] = []  # each has its own rotation
         body = self._own(_get(model, description.body), "Model")
-        self._embeddings, self._positions, self._rotary = (
-            path and self._part(model, path)
-            for path in (description.embeddings, description.positions, description.rotary)
-        )
+        self._embeddings = self._part(model, description.embeddings)
+        self._positions = self._part(model, description.positions)
+        self._rotary = self._part(model, description.rotary)
         self._head, self._linear = (
             model.get_output_embeddings(),
             backend.select(model.device).linear,
@@ -118,7 +117,7 @@ class NativeModel:
             if child not in self._seen and type(child) is not nn.Dropout:
                 raise _unexpected(child)
 
-    def _part(self, owner: Any, path: str) -> Any:
+    def _part(self, owner: Any, path: str | None) -> Any:
         self._seen.add(part := _get(owner, path))
         return part
 
