@@ -98,10 +98,9 @@ class NativeModel:
         self._embeddings = self._part(model, description.embeddings)
         self._positions = self._part(model, description.positions)
         self._rotary = self._part(model, description.rotary)
-        self._head, self._linear = (
-            model.get_output_embeddings(),
-            backend.select(model.device).linear,
-        )
+        self._head = head = model.get_output_embeddings()
+        self._plain_head = _projection(head, self.width) if type(head) is nn.Linear else None
+        self._linear = backend.select(model.device).linear
         blocks = list(self._part(model, description.blocks))
         if not blocks or len(blocks) != model.config.num_hidden_layers:
             raise NotNative("its config and its list of blocks disagree on their number")
@@ -162,6 +161,8 @@ class NativeModel:
     def _attention(self, block: Any, index: int) -> Attention:
         found, width = self._description, self.width
         layer = self._own(self._part(block, found.attention), "Attention")
+        if layer in self.attention_layers:
+            raise NotNative("two of its blocks share an attention layer, and so its KV cache")
         self.attention_layers.append(layer)
         dim, group = _get(layer, found.head_dim), getattr(layer, "num_key_value_groups", 1)
         qkv = self._projections(layer, found.qkv, width)
@@ -239,8 +240,8 @@ class NativeModel:
     def logits(self, hidden: Tensor) -> Tensor:
         """Return fp32 [R, V] logits, from the fp32 states after the final norm."""
         model, found, head = self._model, self._description, self._head
-        if type(head) is nn.Linear and type(head.weight) in (Tensor, nn.Parameter):
-            logits = self._linear(hidden, head.weight, head.bias)
+        if self._plain_head is not None:
+            logits = self._linear(hidden, self._plain_head.weight, self._plain_head.bias)
         elif isinstance(head, QuantizedLinear) and head.in_features == self.width:
             logits = head.product(hidden)
         else:

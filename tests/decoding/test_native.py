@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import normfast
 from normfast.decoding import native
+from normfast.models.native import NativeModel, NotNative
 from normfast.ops.cpu import BUILDS, Cpu
 from tests import tiny
 
@@ -262,3 +263,12 @@ def test_a_weight_of_the_wrong_shape_never_reaches_the_kernel(calls, path):
     with pytest.raises((RuntimeError, ValueError)):
         logits(normfast.generate, model)
     assert not calls
+
+
+def test_a_repeated_block_and_a_head_elsewhere_never_reach_the_kernel():
+    repeated, split = varied("llama"), varied("llama")
+    repeated.model.layers[1] = repeated.model.layers[0]
+    split.lm_head.to("meta")
+    for model, reason in ((repeated, "share an attention layer"), (split, "on a CPU")):
+        with pytest.raises(NotNative, match=reason):
+            NativeModel(model)
