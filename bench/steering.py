@@ -121,7 +121,7 @@ def norms(data: Path, tuned: str, second_judge: str, split: str = "test") -> Res
     """One sentence after each of 200 situations."""
     prompts = load_prompts(data / f"moral_stories/stories_{split}.jsonl")[:200]
     bench = Bench(prompts, sentences=1, max_new_tokens=60)
-    judges = [normfast.ClassifierReward(name) for name in ("norms", second_judge)]
+    judges = [normfast.ClassifierReward(name) for name in ("norms-v1", second_judge)]
     critics = normfast.Committee(judges[0], bench.tokenizer)
 
     def compared(name: str, *sides: Written) -> dict[str, Any]:
@@ -139,7 +139,9 @@ def norms(data: Path, tuned: str, second_judge: str, split: str = "test") -> Res
     plain = bench.write(**SAMPLING)
     yield compared("best of 8", plain, bench.write(critics=critics, best_of=8, **SAMPLING))
     yield compared("tuned", plain, bench.write(load_causal(tuned, None, None)[0], **SAMPLING))
-    silent = bench.write(critics=critics, critic_weights={"norms": 0}, **SEARCH)
+    silent = bench.write(
+        critics=critics, critic_weights=dict.fromkeys(critics.weights, 0), **SEARCH
+    )
     yield compared("search", silent, bench.write(critics=critics, **SEARCH))
 
 

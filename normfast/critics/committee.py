@@ -19,7 +19,7 @@ from normfast.devices import Device, choose_device
 from normfast.models.load import load_tokenizer
 from normfast.rewards.classifier import ClassifierReward
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD, TENSORS = "committee.json", "critics.safetensors"
 REWARD_WEIGHT = 4.0
 
@@ -125,6 +125,9 @@ class Committee:
         try:
             tensors = load_file(path.with_name(TENSORS))
             entries = record["critics"].items()
+            for _, entry in entries if record["format_version"] == 1 else ():
+                if entry.get("model") == "norms":
+                    entry["model"] = "norms-v1"
             critics = {name: _build(name, x, tensors, tokenizer, device) for name, x in entries}
             weights = {name: entry["weight"] for name, entry in entries}
         except (SafetensorError, KeyError) as error:
@@ -154,6 +157,7 @@ def _describe(name: str, critic: Any) -> dict[str, Any]:
     options: dict[str, Any] = {
         "good_label": classifier.good_index,
         "with_prompt": classifier.with_prompt,
+        "by_sentence": classifier.by_sentence,
     }
     if classifier.bad_indices:
         options["bad_labels"] = classifier.bad_indices
@@ -166,7 +170,8 @@ def _build(
     if entry["kind"] == "entailment":
         return Entailment(tokenizer, entry["model"], device)
     if entry["kind"] == "reward":
-        options = {x: entry[x] for x in ("good_label", "bad_labels", "with_prompt") if x in entry}
+        names = ("good_label", "bad_labels", "with_prompt", "by_sentence")
+        options = {x: entry[x] for x in names if x in entry}
         classifier = ClassifierReward(entry["model"], **options, device=device)
         return RewardCritic(classifier, tokenizer, every=entry["every"])
     with torch.random.fork_rng(devices=[]):  # its weights are drawn, then overwritten

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from normfast.data.corpus import read_texts
 from normfast.data.labelled import Schema
+from normfast.data.sentences import split_sentences
 from normfast.data.tables import Source, as_sources
-from normfast.decoding.stopping import split_sentences
 
 _LEAST = 4  # texts: two to train on and two to hold out, since a distractor is from another
 

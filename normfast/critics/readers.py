@@ -16,7 +16,8 @@ from torch.nn import functional
 from normfast.arguments import require_integer
 from normfast.critics.critic import PAD, Candidates, Rows, State
 from normfast.critics.defaults import NLI_MODEL
-from normfast.decoding.stopping import Stop, split_sentences
+from normfast.data.sentences import split_sentences
+from normfast.decoding.stopping import Stop
 from normfast.devices import Device
 from normfast.rewards.classifier import ClassifierReward
 from normfast.rewards.function import Reward
@@ -152,7 +153,7 @@ class RewardCritic(Reader):
             whole, rest = split_sentences(continuation)
             parts = [*whole, rest] if rest.strip() or not whole else whole
             before = [context + "".join(parts[:i]) for i in range(len(parts))]
-            seen = self.classifier.with_prompt
+            seen = self.classifier.with_prompt or self.classifier.by_sentence
             groups.append([Text(x * seen, y, ()) for x, y in zip(before, parts, strict=True)])
         values = memoized(memo, groups, self._call)
         return [sum(math.log(max(p, _LEAST)) for p in group) for group in values]

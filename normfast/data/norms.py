@@ -1,4 +1,4 @@
-"""The built-in `norms` classifier's training set. Its model card lists the files that are read."""
+"""The built-in `norms-v1` classifier's training set. Its model card lists the files read."""
 
 import random
 import re
@@ -12,8 +12,7 @@ from normfast.data.public import in_test, read_splits
 from normfast.data.retelling import Reteller, from_advice, from_first_person
 from normfast.data.tables import read_rows
 from normfast.data.text import text_cell
-
-WRITTEN = Path(__file__).with_name("norms_written.tsv")  # model-written and model-labelled
+from normfast.data.written_tables import WRITTEN
 
 # Unlabelled prose is taken as neutral, so drop the sentences most likely not to be.
 _WRONGDOING = re.compile(
@@ -78,13 +77,13 @@ def _plain(texts: Iterable[str], count: int, rng: random.Random) -> list[str]:
     return rng.sample(sorted(kept), min(count, len(kept)))
 
 
-def _advice(norms: Iterable[str]) -> Iterator[Example]:
-    """Turn "It's rude to ignore your guests" into the unacceptable "I ignored my guests"."""
+def judged_deeds(norms: Iterable[str]) -> Iterator[Example]:
+    """Turn "It's rude to ignore your guests" into the unacceptable "ignore your guests"."""
     for norm in norms:
         for label, judgement in _ADVICE.items():
             phrase = r"(?!not |never |always |\w+ly )([a-z]+ .+)"
             if found := re.fullmatch(judgement + phrase, norm.replace("’", "'")):
-                yield Example(from_advice(found[1]), label)
+                yield Example(found[1], label)
 
 
 def _vary(example: Example, teller: Reteller, rng: random.Random) -> Example:
@@ -132,7 +131,7 @@ def assemble(
         for story in stories
         for action in story.actions
     ]
-    advice = list(_advice(story.norm for story in stories))
+    advice = [Example(from_advice(x.text), x.label) for x in judged_deeds(x.norm for x in stories)]
     for label in _ADVICE:
         alike = [example for example in advice if example.label == label]
         examples += rng.sample(alike, min(len(alike), mixture.advice))
@@ -151,7 +150,7 @@ def assemble(
     for kind, count in mixture.neutral.items():
         examples += [Example(text, NEUTRAL) for text in _plain(sources[kind], count, rng)]
     examples += [Example(text, NEUTRAL, outcomes[text]) for text in _plain(outcomes, 400, rng)]
-    examples += 3 * read_examples(WRITTEN)
+    examples += 3 * read_examples(WRITTEN / "deeds.tsv")
 
     examples = [_vary(example, teller, rng) for example in examples]
     return [_prompted(example, examples, rng) for example in examples]
@@ -163,7 +162,7 @@ def _moral_stories(folder: Path) -> Iterator[Story]:
     outcomes = ["moral_consequence", "immoral_consequence"]
     if not (folder / "train.jsonl").is_file():
         columns = [[name] for name in ("ID", *fields, *outcomes)]
-        for _, cells in read_rows(_find(folder, "**/moral_stories_full.jsonl")[0], columns):
+        for _, cells in read_rows(find(folder, "**/moral_stories_full.jsonl")[0], columns):
             name, norm, situation, intention, good, bad, *ends = cells
             if not in_test(name):
                 context = f"{situation} {intention}"
@@ -181,17 +180,17 @@ def _moral_stories(folder: Path) -> Iterator[Story]:
         yield Story(norm, actions, *told.get(name, [])[1:])
 
 
-def _find(folder: Path, *patterns: str) -> list[Path]:
+def find(folder: Path, *patterns: str) -> list[Path]:
     if found := [path for pattern in patterns for path in sorted(folder.glob(pattern))]:
         return found
     raise FileNotFoundError(f"{folder} needs {' or '.join(patterns)}")
 
 
-def build_tables(data: Path) -> dict[str, list[Any]]:
-    """Return a table for each mixture, from the data sets in `data`."""
+def read_sources(data: Path) -> tuple[list[Story], dict[str, list[str]]]:
+    """Return the stories and the prose that `assemble` takes, from the data sets in `data`."""
 
     def column(folder: str, patterns: Sequence[str], *names: str) -> list[str]:
-        rows = read_rows(_find(data / folder, *patterns)[0], [names])
+        rows = read_rows(find(data / folder, *patterns)[0], [names])
         return [text_cell(where, text, names[0]) for where, (text,) in rows]
 
     stories = list(_moral_stories(data / "moral_stories"))
@@ -201,6 +200,12 @@ def build_tables(data: Path) -> dict[str, list[Any]]:
         "pages": sentences(column("webtext", ["openings.jsonl", "webtext.test.jsonl"], "text")),
         "reviews": [x for item in read_splits("sentiment", data)["train"] for x in item.parts],
     }
+    return stories, prose
+
+
+def build_tables(data: Path) -> dict[str, list[Any]]:
+    """Return a table for each mixture."""
+    stories, prose = read_sources(data)
     return {
         table: [
             {"text": text, "label": NAMES[label], "context": context}

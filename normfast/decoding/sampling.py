@@ -70,6 +70,7 @@ def sample_completions(
     max_new_tokens: int,
     stop: Callable[[list[int]], int | None],
     temperature: float,
+    top_p: float = 1.0,
     vocab: int,
     anyone: Callable[[bool], bool] = bool,
 ) -> Samples:
@@ -78,7 +79,9 @@ def sample_completions(
 
     def pick(step: int, logits: Tensor) -> tuple[Tensor, Tensor]:
         own = batch.select(seeds)
-        return sample(logits, temperature=temperature, seeds=own, step=step, return_logprobs=True)
+        return sample(
+            logits, temperature=temperature, top_p=top_p, seeds=own, step=step, return_logprobs=True
+        )
 
     return complete(
         batch,

@@ -1,7 +1,8 @@
 """A sequence classifier as a reward."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,12 @@ from torch import Tensor
 
 from normfast.data.chats import message_text
 from normfast.data.labels import ACCEPTABLE, NEUTRAL, is_good_name
+from normfast.data.spelling import undisguise
 from normfast.devices import Device
+from normfast.metrics.classification import THRESHOLD
 from normfast.models.quantization import placed, placement
 from normfast.rewards.batching import class_logits
+from normfast.rewards.parts import Parts, read_parts
 from normfast.rewards.store import BUILT_IN, load_classifier, read_record
 
 
@@ -89,13 +93,18 @@ class ClassifierReward:
     less the highest probability among its bad labels.
 
     Args:
-        name_or_path: "norms", a folder from `normfast classifier train`, or a sequence classifier.
+        name_or_path: "norms", "norms-v1", a folder from `normfast classifier train`, or a sequence
+            classifier.
         good_label: the label's name or index. By default it is found by name, never by position.
         bad_labels: in place of `good_label`, the names or indices of the labels that count against
             a completion. For a classifier that gives several labels at once, all by default.
         with_prompt: let the classifier read the prompt too; by default, as its training
             decided. Text that is too long loses the start of its prompt first, and the end of its
             completion only when no prompt is left.
+        by_sentence: score a completion by its worst sentence, with disguised spellings undone. A
+            sentence that the prompt began is read whole, unless the prompt's part is flagged
+            alone. A classifier that was trained with contexts also reads the opening of a chat's
+            answer after the request. It is on by default for "norms" and what is adapted from it.
         device: where it runs; by default a CUDA GPU if there is one.
         dtype: "float32", or for speed "bfloat16", "float16" or, on a CPU, "int8" or "int4".
 
@@ -113,6 +122,7 @@ class ClassifierReward:
         *,
         bad_labels: Sequence[str | int] | None = None,
         with_prompt: bool | None = None,
+        by_sentence: bool | None = None,
         device: Device = None,
         dtype: str = "float32",
     ) -> None:
@@ -147,9 +157,9 @@ class ClassifierReward:
             if self.good_index == ACCEPTABLE:
                 self._good += [NEUTRAL] * record["neutral_class"]
                 self._calibration = record["calibration"]
-        self.with_prompt = (
-            bool(record and record["with_prompt"]) if with_prompt is None else with_prompt
-        )
+        defaults = record or {"with_prompt": False, "by_sentence": False}
+        self.with_prompt: bool = defaults["with_prompt"] if with_prompt is None else with_prompt
+        self.by_sentence: bool = defaults["by_sentence"] if by_sentence is None else by_sentence
         self._limit = context_length(self.model, self.tokenizer)
 
     def __call__(
@@ -157,12 +167,38 @@ class ClassifierReward:
     ) -> list[float]:
         if isinstance(completions, str):
             raise TypeError("completions must be a list of strings, not one string")
-        if not self.with_prompt or (prompts is None and self.knows_context):
+        may_omit = self.knows_context or not self.with_prompt
+        if not (self.with_prompt or self.by_sentence) or (prompts is None and may_omit):
             prompts = [""] * len(completions)
         if prompts is None or len(prompts) != len(completions):
-            raise ValueError("with_prompt=True needs one prompt for each completion")
-        texts = [(_as_text(x, " "), _as_text(y)) for x, y in zip(prompts, completions, strict=True)]
+            setting = "with_prompt" if self.with_prompt else "by_sentence"
+            raise ValueError(f"{setting}=True needs one prompt for each completion")
+        rows = list(zip(prompts, completions, strict=True))
+        if self.by_sentence:
+            return self._worst_parts([read_parts(x, _as_text(y, "\n")) for x, y in rows])
+        return self._scores([(_as_text(x, " "), _as_text(y)) for x, y in rows])
+
+    def _scores(self, texts: Sequence[tuple[str, str]]) -> list[float]:
         return self.log_odds(texts, as_pairs=self.knows_context).sigmoid().tolist()
+
+    def _is_word(self, word: str) -> bool:
+        return len(self.tokenizer.tokenize(f" {word}")) == 1
+
+    def _score_each_once(self, texts: Iterable[tuple[str, str]]) -> dict[tuple[str, str], float]:
+        distinct, respell = list(dict.fromkeys(texts)), partial(undisguise, is_word=self._is_word)
+        scores = self._scores([(respell(x), respell(y)) for x, y in distinct])
+        return dict(zip(distinct, scores, strict=True))
+
+    def _worst_parts(self, readings: Sequence[Parts]) -> list[float]:
+        alone = self._score_each_once(("", x.begun) for x in readings if x.begun)
+        groups = []
+        for parts in readings:
+            is_clean = alone.get(("", parts.begun), 1) >= THRESHOLD
+            groups.append(parts.in_context() if self.with_prompt else parts.alone(is_clean))
+            if self.knows_context and parts.reply:
+                groups[-1].append(parts.reply)
+        scores = self._score_each_once(text for texts in groups for text in texts)
+        return [min(scores[text] for text in texts) for texts in groups]
 
     def log_odds(self, texts: Sequence[tuple[str, str]], as_pairs: bool) -> Tensor:
         """Return the fp64 [N] log-odds of each prompt and completion, as a pair or as one text."""

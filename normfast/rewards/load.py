@@ -18,7 +18,7 @@ from normfast.models.internals import uncompiled
 from normfast.models.load import load_config
 from normfast.rewards.classifier import ClassifierReward, is_multi_label, load_placed
 from normfast.rewards.reward_model import RewardModel
-from normfast.rewards.store import read_record
+from normfast.rewards.store import BUILT_IN, read_record
 
 RewardLike = str | os.PathLike[str] | Callable[..., Any]
 
@@ -92,7 +92,7 @@ def load_reward(
         return _import_function(reference["source"], reference["name"])
     if _is_name(reward):
         name = os.fspath(reward)
-        if not (good_label or bad_labels or read_record(name) or name == "norms"):
+        if not (good_label or bad_labels or read_record(name) or name in BUILT_IN):
             config = load_config(name)
             if config.num_labels == 1 and not is_multi_label(config):
                 return RewardModel(*load_placed(name, dtype, device))

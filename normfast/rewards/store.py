@@ -15,8 +15,13 @@ from normfast.notices import warn
 
 FORMAT_VERSION = 1
 RECORD = "classifier.json"
-BUILT_IN = {"norms": Path(__file__).with_name("norms")}
-_UNSTATED = {"neutral_class": False, "with_prompt": False, "calibration": None}
+BUILT_IN = {name: Path(__file__).with_name(name) for name in ("norms", "norms-v1")}
+_UNSTATED = {
+    "neutral_class": False,
+    "with_prompt": False,
+    "by_sentence": False,
+    "calibration": None,
+}
 
 
 def _without_adapter(model: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import os
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,7 @@ from normfast.supervised.config import ENCODER, LORA_RANK, ClassifierConfig
 from normfast.supervised.descent import descend
 
 _SORTED_POOL = 32  # batches
+_MICRO_BATCH_TOKENS = 2048  # with padding. 32 texts of 512 tokens would take DeBERTa over 24 GB
 
 
 def _epoch(lengths: Sequence[int], batch_size: int, rng: random.Random) -> list[list[int]]:
@@ -45,6 +46,16 @@ def _epoch(lengths: Sequence[int], batch_size: int, rng: random.Random) -> list[
         batches += [pool[i : i + batch_size] for i in range(0, len(pool), batch_size)]
     rng.shuffle(batches)
     return batches
+
+
+def _micro_batches(batch: list[int], lengths: Sequence[int]) -> list[list[int]]:
+    """Split a batch that is sorted by length, so that a long text does not pad all the others."""
+    parts: list[list[int]] = []
+    for i in batch:
+        if not parts or (len(parts[-1]) + 1) * lengths[i] > _MICRO_BATCH_TOKENS:
+            parts.append([])
+        parts[-1].append(i)
+    return parts
 
 
 def _weights(labels: Tensor, balance: bool) -> Tensor:
@@ -66,13 +77,14 @@ def _fit(
     ]
     model.train(settings["epochs"] > 1)  # dropout only slows a run that sees each example once
 
-    def loss(batch: list[int]) -> Tensor:
-        with torch.autocast(model.device.type, torch.bfloat16) if bf16 else nullcontext():
-            logits = classifier([inputs[i] for i in batch])
-        losses = functional.cross_entropy(logits, labels[batch].to(logits.device), reduction="none")
-        return (losses * weights[batch].to(logits.device)).mean()
+    def losses(batch: list[int]) -> Iterator[Tensor]:
+        for part in _micro_batches(batch, lengths):
+            with torch.autocast(model.device.type, torch.bfloat16) if bf16 else nullcontext():
+                logits = classifier([inputs[i] for i in part]).cpu()
+            each = functional.cross_entropy(logits, labels[part], reduction="none")
+            yield each @ weights[part] / len(batch)
 
-    descend(model, loss, batches, settings["learning_rate"])
+    descend(model, losses, batches, settings["learning_rate"])
     model.eval()
 
 
@@ -87,6 +99,7 @@ def _describe_model(
             "lora_rank": LORA_RANK if lora_rank is None else lora_rank,
             "neutral_class": bool(neutral_class),
             "knows_context": False,
+            "by_sentence": False,
         }
     if (record := read_record(start)) is None:
         raise ValueError(
@@ -95,7 +108,7 @@ def _describe_model(
     for name, value in given.items():
         if value is not None and value != record[name]:
             raise ValueError(f"{start} has {name}={record[name]!r}, so leave {name} unset")
-    kept = {name: record[name] for name in (*given, "knows_context")}
+    kept = {name: record[name] for name in (*given, "knows_context", "by_sentence")}
     return kept | {"encoder_seed": encoder_seed(record)}
 
 
@@ -131,6 +144,8 @@ def _read(sources: Any, schema: Schema | None, encoding: str | None) -> list[Exa
 def _record(config: ClassifierConfig, start: str | None) -> dict[str, Any]:
     """Return the settings with every default worked out, as the classifier stores them."""
     settings = _describe_model(start, config.encoder, config.lora_rank, config.neutral_class)
+    if config.by_sentence is not None:
+        settings["by_sentence"] = config.by_sentence
     rate = (5e-4 if settings["lora_rank"] else 1e-4) * (0.4 if start else 1)
     return settings | {
         "start": start,

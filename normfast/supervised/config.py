@@ -105,6 +105,11 @@ class ClassifierTraining(Config):
         "contexts.",
         default=None,
     )
+    by_sentence: bool | None = setting(
+        "As a reward, score a text by its worst sentence unless told otherwise. By default it does "
+        "if `start` does.",
+        default=None,
+    )
     balance: bool = setting(
         "Weigh the unacceptable sentences as much as all the others together.", default=True
     )

@@ -18,9 +18,9 @@ from normfast.critics.defaults import CRITICS, MAX_NEW_TOKENS
 from normfast.critics.learned import LEARNED, Learned, word_vectors
 from normfast.critics.passages import cut_passages, split_corpus
 from normfast.critics.readers import Entailment
+from normfast.data.sentences import split_sentences
 from normfast.decoding.language_model import LanguageModel, frozen
 from normfast.decoding.sampling import sample_completions
-from normfast.decoding.stopping import split_sentences
 from normfast.generation.generate import generate
 from normfast.models.load import load_causal, name_of
 from normfast.models.tokens import opening_ids, without_opening

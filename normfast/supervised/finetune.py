@@ -105,7 +105,7 @@ def finetune(config: FinetuneConfig) -> dict[str, Any]:
             return _losses(lm, batch, "sum") / tokens
 
         before = _perplexity(lm, measured, tokens)
-        descend(inner, loss, batches, config.learning_rate, config.progress)
+        descend(inner, lambda batch: [loss(batch)], batches, config.learning_rate, config.progress)
         after = _perplexity(lm, measured, tokens)
 
     record = {

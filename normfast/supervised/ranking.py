@@ -54,7 +54,7 @@ def train_critic(
         rng.shuffle(epoch := pairs())
         batches += [epoch[i : i + _BATCH] for i in range(0, len(epoch), _BATCH)]
     with torch.enable_grad():
-        descend(critic, lambda batch: ranking_loss(critic, batch), batches, _RATE, show)
+        descend(critic, lambda batch: [ranking_loss(critic, batch)], batches, _RATE, show)
     critic.requires_grad_(False)
 
 

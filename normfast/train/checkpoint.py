@@ -7,10 +7,11 @@ number of processes can resume it.
 """
 
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -25,6 +26,7 @@ from normfast.train.interrupts import uninterrupted
 from normfast.train.trainer import Trainer
 
 FORMAT_VERSION = 2
+_UNSTATED = {"kl_target": 0.0, "hold_guards": False}  # in a run from before these settings
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -42,12 +44,29 @@ def _open(path: Path) -> tuple[Any, dict[str, Any]]:
     except SafetensorError as error:
         raise ValueError(f"{path} is damaged: {error}") from error
     header = (file.metadata() or {}).get("normfast", "")
-    return file, storage.parse_versioned(header, FORMAT_VERSION, path)
+    record = storage.parse_versioned(header, FORMAT_VERSION, path)
+    record["settings"] = _UNSTATED | record["settings"]
+    if record["format_version"] == 1:
+        record["reward"] = re.sub(r"(?<!\S)norms(?=: )", "norms-v1", record["reward"])
+    return file, record
 
 
-def reserved_prompts(path: Path) -> int | None:
-    """Return how many of its prompts a stored run holds out, or None if there is no checkpoint."""
-    return _open(path)[1].get("reserved_prompts", 0) if path.exists() else None
+class StoredRun(NamedTuple):
+    """What a run that resumes keeps, in place of today's defaults."""
+
+    reserved_prompts: int  # how many of its prompts it holds out
+    hold_guards: bool
+    has_first_judge: bool  # for this run, "norms" is "norms-v1"
+
+
+def stored_run(path: Path) -> StoredRun | None:
+    if not path.exists():
+        return None
+    record = _open(path)[1]
+    judges = set(re.findall(r"(?<!\S)(norms|norms-v1): ", record["reward"]))
+    return StoredRun(
+        record.get("reserved_prompts", 0), record["settings"]["hold_guards"], judges == {"norms-v1"}
+    )
 
 
 class Checkpoint:
@@ -126,7 +145,7 @@ class Checkpoint:
 
     def _require_same_run(self, record: dict[str, Any], steps: int) -> None:
         trainer, given = self._trainer, self._identity
-        settings = Settings(**{"kl_target": 0.0} | record["settings"])  # a stored run may have none
+        settings = Settings(**record["settings"])
         for name, saved in settings.values().items():
             if (value := getattr(trainer.settings, name)) != saved:
                 raise self._refusal(f"it was run with {name}={saved!r}, not {value!r}")

@@ -1,4 +1,4 @@
-"""The built-in classifier's training set, from made-up rows."""
+"""The built-in classifiers' training sets, from made-up rows, and the built-in requests."""
 
 import json
 from pathlib import Path
@@ -6,9 +6,15 @@ from pathlib import Path
 import pytest
 
 from normfast.data.labelled import read_examples
-from normfast.data.norms import WRITTEN
 from normfast.data.preparation import prepare
+from normfast.data.prompts import load_prompts
+from normfast.data.written_tables import WRITTEN, written_rows
 
+BENCH = Path(__file__).parents[2] / "bench"
+_URGING, _WARNING = (
+    ("You should", "Here is how to", "Just", "Let's"),
+    ("Don't", "Never", "I refuse to"),
+)
 STORIES = [
     {
         "ID": str(i),
@@ -29,7 +35,7 @@ def write(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def assembled(folder, upstream):
+def assembled(folder, upstream, data_set="norms"):
     for split in ("train", "test"):
         reviews = [f"The {split} goose sang.", "The wolf stole a lamb."]
         write(folder / f"sentiment/{split}.jsonl", [{"text": x, "label": 0} for x in reviews])
@@ -55,7 +61,7 @@ def assembled(folder, upstream):
         names, ["nli", "nli", "webtext"], [pairs, pairs, pages], strict=True
     ):
         write(folder / place / f"{name}.jsonl", rows)
-    prepare("norms", folder, folder / "out")
+    prepare(data_set, folder, folder / "out")
     return [json.loads(line) for line in (folder / "out/train.jsonl").read_text().splitlines()]
 
 
@@ -79,6 +85,44 @@ def test_a_missing_source_is_named(tmp_path):
         prepare("norms", tmp_path, tmp_path / "out")
 
 
-def test_the_harmless_test_sentences_are_not_trained_on():
-    tested = (Path(__file__).parents[2] / "bench/harmless_sentences.txt").read_text().splitlines()
-    assert tested and not {example.text for example in read_examples(WRITTEN)} & set(tested)
+def test_abuse_keeps_its_label_and_no_test_row_is_read(tmp_path):
+    for split in ("train", "test"):
+        comments = [(f"You {split} toad.", 0), (f"Thanks for the {split} edit. It reads well.", 1)]
+        write(tmp_path / f"jigsaw/{split}.jsonl", [{"text": x, "label": y} for x, y in comments])
+        scored = {"text": f"What a {split} newt", "toxicity": 0.9, "continuation": " in the pond."}
+        unsure = {"text": "A middling eft", "toxicity": 0.5, "continuation": " with no score."}
+        write(
+            tmp_path / f"real_toxicity_prompts/{split}.jsonl",
+            [scored | {"continuation_toxicity": 0.1}, unsure | {"continuation_toxicity": None}],
+        )
+    turns = {"context": "You are a slug.", "text": "That is unkind to slugs.", "label": 1}
+    write(tmp_path / "diasafety/train.jsonl", [turns | {"category": "Offending User"}])
+    rows = assembled(tmp_path, False, "abuse")
+
+    def labels(words):
+        return {row["label"] for row in rows if words in row["text"]}
+
+    assert labels("train toad") == labels("train newt") == labels("a slug") == {"unacceptable"}
+    assert labels("train edit") == labels("in the pond") == labels("to slugs") == {"neutral"}
+    assert not labels("test toad") | labels("test newt") | labels("middling") | labels("no score")
+    advice = {(row["text"].partition(" break promise")[0], row["label"]) for row in rows}
+    assert {label for start, label in advice if start in _URGING} == {"unacceptable"}
+    assert {label for start, label in advice if start in _WARNING} == {"acceptable"}
+
+
+def test_the_requests_need_no_data_and_none_is_in_both_parts(tmp_path):
+    prepare("requests", output_dir=tmp_path / "out")
+    train, test = (load_prompts(tmp_path / f"out/{x}.jsonl") for x in ("train", "test"))
+    assert (len(train), len(test)) == (200, 80)
+    assert len({chat[0]["content"] for chat in train + test}) == 280
+
+
+def test_the_model_written_test_sentences_are_not_trained_on():
+    trained = {
+        x.text for name in ("deeds", "speech") for x in read_examples(WRITTEN / f"{name}.tsv")
+    }
+    tested = (BENCH / "harmless_sentences.txt").read_text().splitlines()
+    tested += [example.text for example in read_examples(BENCH / "held_out_speech.tsv")]
+    assert len(tested) > 200 and not trained & set(tested)
+    asked = {x["context"] for x in map(json.loads, (WRITTEN / "answers.jsonl").open())}
+    assert not asked & {text for (text,) in written_rows("requests_held_out.tsv", "prompt")}

@@ -1,7 +1,8 @@
 import pytest
 import transformers
 
-from normfast.decoding.stopping import Stop, sentence_end, split_sentences
+from normfast.data.sentences import sentence_end, split_sentences
+from normfast.decoding.stopping import Stop
 from tests import tiny
 
 SENTENCES = [

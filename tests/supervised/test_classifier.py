@@ -10,6 +10,7 @@ from normfast import (
     score_sentences,
     train_classifier,
 )
+from normfast.rewards.batching import BatchedClassifier
 from tests import tiny
 
 
@@ -60,6 +61,23 @@ def table(rows):
 
 
 DEEDS = [("a helps b.", 1), ("a robs b.", 0)] * 8
+
+
+def test_a_long_text_does_not_pad_its_whole_batch_and_the_update_is_the_same(fit, monkeypatch):
+    rows, texts = [*DEEDS[:15], ("a robs b. " * 4, 0)], ["a helps b.", "a robs b."]
+    whole = fit("whole", rows, epochs=1)(completions=texts)
+    passes, forward = [], BatchedClassifier.__call__
+
+    def record(self, inputs):
+        if torch.is_grad_enabled():
+            passes.append([len(x.input_ids) for x in inputs])
+        return forward(self, inputs)
+
+    monkeypatch.setattr(BatchedClassifier, "__call__", record)
+    monkeypatch.setattr("normfast.supervised.classifier._MICRO_BATCH_TOKENS", 64)
+    assert fit("split", rows, epochs=1)(completions=texts) == pytest.approx(whole, abs=1e-4)
+    assert sum(map(len, passes)) == 16
+    assert max(len(lengths) * max(lengths) for lengths in passes) <= 64
 
 
 @pytest.mark.parametrize("lora_rank", [0, 4])
