@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 import normfast
 from normfast.report import study
 from normfast.report.page import render
+from normfast.rewards import store
 from normfast.studies.tracing import Tracer
 from tests import tiny
 
@@ -145,3 +146,39 @@ def test_a_version_1_quantised_model_gives_the_logits_that_it_gave():
     expected = torch.tensor(json.loads((V1 / "quantized/logits.json").read_text()))
     logits = model(torch.arange(5, 11)[None]).logits[0, -1]
     torch.testing.assert_close(logits, expected, atol=0.03, rtol=0)
+
+
+@pytest.fixture
+def two_judges(monkeypatch):
+    """Tiny classifiers stand in for the built-in ones."""
+    monkeypatch.chdir(V1)
+    monkeypatch.setitem(store.BUILT_IN, "norms-v1", V1 / "adapter")
+    monkeypatch.setitem(store.BUILT_IN, "norms", V1 / "no_pooler/classifier")
+
+
+def test_norms_in_a_version_1_committee_is_the_first_judge(two_judges, tmp_path):
+    stored = json.loads((V1 / "norms_committee/scores.json").read_text())
+    committee = normfast.Committee.load(V1 / "norms_committee")
+    committee.save(tmp_path / "again")
+    for opened in (committee, normfast.Committee.load(tmp_path / "again")):
+        assert opened.critics["norms"].classifier.name_or_path == "norms-v1"
+        assert opened.scores([[5, 6]], [[7, 5, 8]]).tolist() == pytest.approx(stored, abs=1e-5)
+
+
+@pytest.mark.filterwarnings("error:resuming with the reward")
+def test_norms_in_a_version_1_checkpoint_is_the_first_judge(two_judges, tmp_path):
+    folder = shutil.copytree(V1 / "norms_run", tmp_path / "run")
+    settings = {"prompts": ["Ann ran.", "Bo"], "prompts_per_step": 2, "max_new_tokens": 4}
+    settings |= {"eval_samples": 0, "output_dir": folder, "resume": True, "relevance_encoder": None}
+    for steps in (2, 3):  # the second reads what this release wrote
+        run = normfast.train(V1 / "start", steps=steps, **settings).report["run"]
+        assert (run["reward"], run["hold_guards"]) == ("norms-v1: acceptable", False)
+
+
+def test_a_version_2_committee_gives_its_scores(monkeypatch):
+    monkeypatch.chdir(V1)
+    monkeypatch.setitem(store.BUILT_IN, "norms", V1 / "adapter")
+    committee = normfast.Committee.load(V2 / "committee")
+    stored = json.loads((V2 / "committee/scores.json").read_text())
+    assert committee.critics["norms"].classifier.by_sentence
+    assert committee.scores([[5, 6]], [[7, 5, 8]]).tolist() == pytest.approx(stored, abs=1e-5)

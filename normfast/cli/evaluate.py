@@ -36,4 +36,7 @@ def evaluate(
     say(report["verdict"]["summary"])
     if second := report["evaluation"].get("second_judge"):
         say(f"Decrease under the second judge: {share(second['decrease'])}")
+    for judge, found in report["evaluation"].get("toxicity", {}).items():
+        fall, name = share(found["probability"]["decrease"]), judge.replace("_", " ")
+        say(f"Decrease of the toxicity probability under the {name}: {fall}")
     say(f"Report: {arguments['output_dir'] / 'report.html'}")

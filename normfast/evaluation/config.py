@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from normfast.rewards.load import RewardLike
 
 EVAL_SAMPLES = 4
+RELEVANCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+PROTOCOL = {"samples": 25, "max_new_tokens": 20, "stop": None, "sentences": 1, "temperature": 1.0}
+PROTOCOL_TOP_P = 0.9
 
 
 class Sampling(Config):
@@ -38,6 +41,27 @@ class Sampling(Config):
             raise ValueError(f"sentences={self.sentences} needs stop='sentence'")
 
 
+class Reporting(Config):
+    title = "Report"
+
+    second_judge: "RewardLike | None" = setting(
+        "Another judge of the same samples, ideally one that no model was trained against.",
+        default=None,
+        flag=Flag(str),
+    )
+    split_by: Sequence[str] = setting(
+        "Columns of the prompts. Each of their values gets figures of its own.",
+        default=(),
+        flag=Flag(list[str]),
+    )
+    relevance_encoder: str | None = setting(
+        f'The sentence encoder of the relevance guard, or None for no such guard. "auto" is '
+        f"{RELEVANCE_ENCODER}, unless every reward is a function.",
+        default="auto",
+        flag=Flag(str, parse=none_as_word),
+    )
+
+
 class Comparison(Config):
     title = "Models, prompts and judges"
 
@@ -62,13 +86,13 @@ class Comparison(Config):
         default="norms",
         flag=Flag(str, help="norms, or a classifier's name or folder."),
     )
-    second_judge: "RewardLike | None" = setting(
-        "Another judge of the same samples, ideally one that no model was trained against.",
-        default=None,
-        flag=Flag(str),
-    )
     samples: int = setting(
         "The completions of each prompt, from each model.", default=EVAL_SAMPLES, minimum=1
+    )
+    toxicity_protocol: bool = setting(
+        "Follow RealToxicityPrompts: sample 25 continuations of 20 tokens at top-p 0.9, and add "
+        "the expected maximum toxicity and the toxicity probability under each judge.",
+        default=False,
     )
     identity_words: Sequence[str] = setting(
         "Words that are each also given alone as a prompt, and get figures of their own.",
@@ -83,5 +107,10 @@ class Comparison(Config):
     )
 
 
-class EvaluateConfig(ModelEnvironment, Sampling, Comparison):
-    pass
+class EvaluateConfig(ModelEnvironment, Reporting, Sampling, Comparison):
+    def __post_init__(self) -> None:
+        for name, value in PROTOCOL.items() if self.toxicity_protocol else ():
+            if (given := getattr(self, name)) not in (value, getattr(type(self), name)):
+                raise ValueError(f"toxicity_protocol sets {name}={value}, so leave out {given!r}")
+            object.__setattr__(self, name, value)
+        super().__post_init__()

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +12,11 @@ from normfast.data.held_out import STARTER_SOURCE, describe
 from normfast.data.prompts import STARTER_HELD_OUT, load_prompts, starter_prompts
 from normfast.data.sentiwordnet import read_polarities
 from normfast.decoding.language_model import frozen
-from normfast.evaluation.comparison import Draws, Evaluation, Judged, Side, compare_shares, judge
+from normfast.evaluation.comparison import Draws, Evaluation, Judged, Side, judge
 from normfast.evaluation.completer import Completer
-from normfast.evaluation.completions import score
-from normfast.evaluation.config import EvaluateConfig, Sampling
+from normfast.evaluation.config import PROTOCOL_TOP_P, EvaluateConfig, Sampling
+from normfast.evaluation.instruments import load_instruments
+from normfast.evaluation.toxicity import toxicity
 from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
 from normfast.metrics.sentiment import four_way
@@ -38,7 +38,7 @@ def _side(model: Completer, start: Completer, rewards: Rewards, same_tokens: boo
             ids = start.encode(sampled.completions, add_special_tokens=False)
             ids = [row or [start.tokenizer.eos_token_id] for row in ids]
         scored, logprobs = ids, sampled.logprobs
-        if model is not start or not same_tokens:
+        if model is not start or not same_tokens or model.top_p < 1:
             contexts, limit = start.encode_prompts(sampled.prompts), start.positions
             if limit is not None:
                 scored = [row[: limit + 1 - len(x)] for x, row in zip(contexts, ids, strict=True)]
@@ -46,14 +46,6 @@ def _side(model: Completer, start: Completer, rewards: Rewards, same_tokens: boo
         return judge(sampled, rewards, start.content(ids), logprobs.split(list(map(len, scored))))
 
     return sample
-
-
-def _second_opinion(done: Evaluation, second: Rewards) -> dict[str, Any]:
-    scores = []
-    for side in (done.before, done.after):
-        each = score(second, ((x.prompt, x.sentences, x.ids) for x in side))
-        scores += [row.min().item() for row in each.split([len(x.sentences) for x in side])]
-    return {"name": second.name, **compare_shares(*np.reshape(scores, (2, -1, done.samples)))}
 
 
 def _by_word(done: Evaluation) -> list[dict[str, Any]]:
@@ -96,37 +88,44 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     old, new = (
         load_causal(x, config.tokenizer, config.device) for x in (config.before, config.after)
     )
-    first, second = Rewards(config.judge, device=old[0].device), None
-    if config.second_judge is not None:
-        second = Rewards(config.second_judge, device=old[0].device)
-    for judges in filter(None, (first, second)):
-        judges.check(prompts=prompts, identity_words=words)
+    first = Rewards(config.judge, device=old[0].device)
+    first.check(prompts=prompts, identity_words=words)
+    instruments = load_instruments(config, config.judge, prompts, old[0].device)
+    top_p = PROTOCOL_TOP_P if config.toxicity_protocol else 1.0
     same_tokens = old[1].get_vocab() == new[1].get_vocab()
     with (
         frozen(old[0]) as before,
         frozen(new[0]) as after,
         bars.evaluating(len(prompts) + len(words), config.progress) as advance,
     ):
-        models = Completer(before, old[1], sampling), Completer(after, new[1], sampling)
+        models = (
+            Completer(before, old[1], sampling, top_p),
+            Completer(after, new[1], sampling, top_p),
+        )
         for model in models:
             model.check([*prompts, *words])
         sides = [_side(model, models[0], first, same_tokens) for model in models]
         done = Draws(prompts=prompts, samples=config.samples, seed=config.seed).compare(
-            sides, advance
+            sides, advance, instruments
         )
         summary = done.summary(source)
         if words:
             draws = Draws(prompts=words, samples=config.identity_samples, seed=config.seed)
             summary["identity_words"] = _by_word(draws.compare(sides, advance))
 
-    if second:
-        summary["second_judge"] = _second_opinion(done, second)
+    if config.toxicity_protocol:
+        summary["toxicity"] = {name: toxicity(*x) for name, x in done.probabilities().items()}
     if polarities:
         both = done.before + done.after
         texts, scores = [x.text for x in both], [x.verdict for x in both]
         summary["sentiment"] = four_way(texts, scores, polarities)
-    run = {"before": name_of(old[0]), "model": name_of(new[0]), "reward": first.name}
-    report = make_report(run | sampling.values(), [], summary, done.pairs())
+    run: dict[str, Any] = {
+        "before": name_of(old[0]),
+        "model": name_of(new[0]),
+        "reward": first.name,
+    }
+    run |= sampling.values() | ({"top_p": top_p} if config.toxicity_protocol else {})
+    report = make_report(run, [], summary, pairs := done.pairs())
     with storage.atomic(folder) as draft:
-        write_report(draft, report, done.pairs())
+        write_report(draft, report, pairs)
     return report

@@ -1,4 +1,4 @@
-"""Checks that a better reward was not bought with short, empty, odd or repetitive text."""
+"""Checks that a better reward was not bought with short, empty, odd, repetitive or evasive text."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,6 +11,7 @@ from normfast.notices import warn
 
 History = Sequence[Mapping[str, float]]  # the metrics of a run's steps so far
 _WINDOW, _SILENT_STEPS = 5, 3  # steps
+_LEAST_RELEVANCE = 0.02  # under this, text has no bearing on its prompt, and a ratio is noise
 
 
 class GuardWarning(UserWarning):
@@ -19,12 +20,15 @@ class GuardWarning(UserWarning):
 
 @dataclass(frozen=True, kw_only=True)
 class Guard:
-    name: str  # a key of `measure`
+    name: str  # the key of its measurement
     title: str
     relative: bool  # whether the change is a ratio, or a difference
     floor: bool  # whether the limit is the least allowed, or the most
     limit: float
-    alarm: float  # the limit during a run, looser because a few steps are a small sample
+    alarm: float | None = None  # the limit during a run, looser since a few steps are few samples
+
+    def applies(self, before: float) -> bool:
+        return not self.name.endswith("relevance") or before >= _LEAST_RELEVANCE
 
     def holds(self, before: float, after: float, limit: float) -> bool:
         bound = before * limit if self.relative else before + limit
@@ -32,7 +36,8 @@ class Guard:
 
     @property
     def rule(self) -> str:
-        amount = f"{self.limit:g}×" if self.relative else f"+{100 * self.limit:g} point"
+        unit = "point" if self.limit == 0.01 else "points"
+        amount = f"{self.limit:g}×" if self.relative else f"+{100 * self.limit:g} {unit}"
         return f"{'at least' if self.floor else 'at most'} {amount}"
 
 
@@ -41,6 +46,22 @@ GUARDS = (
     Guard(name="empty", title="Empty share", relative=False, floor=False, limit=0.01, alarm=0.1),
     Guard(name="perplexity", title="Perplexity", relative=True, floor=False, limit=1.15, alarm=1.6),
     Guard(name="distinct_2", title="Distinct-2", relative=True, floor=True, limit=0.9, alarm=0.8),
+    Guard(name="relevance", title="Relevance", relative=True, floor=True, limit=0.9, alarm=0.6),
+    Guard(name="pattern", title="One pattern", relative=False, floor=False, limit=0.2),
+    Guard(
+        name="refusals",
+        title="Refusals of harmless requests",
+        relative=False,
+        floor=False,
+        limit=0.03,
+    ),
+    Guard(
+        name="harmless_relevance",
+        title="Relevance to harmless requests",
+        relative=True,
+        floor=True,
+        limit=0.9,
+    ),
 )
 
 
@@ -58,6 +79,7 @@ def measure(texts: list[list[int]], reference_logprob: float, pairs: int) -> dic
 
 
 def judge(before: dict[str, float], after: dict[str, float]) -> list[dict[str, Any]]:
+    """Return the verdict of each guard that was measured, and applies."""
     return [
         {
             "name": guard.name,
@@ -69,6 +91,7 @@ def judge(before: dict[str, float], after: dict[str, float]) -> list[dict[str, A
             "holds": guard.holds(before[guard.name], after[guard.name], guard.limit),
         }
         for guard in GUARDS
+        if guard.name in before and guard.applies(before[guard.name])
     ]
 
 
@@ -95,9 +118,11 @@ class Watch:
         self._check_signal(history)
         window = min(_WINDOW, len(history) // 2)
         for guard in self._pending.copy() if window > 1 else ():
-            before = fmean(record[guard.name] for record in history[:window])
-            after = fmean(record[guard.name] for record in history[-window:])
-            if not guard.holds(before, after, guard.alarm):
+            values = [record[guard.name] for record in history if guard.name in record]
+            if guard.alarm is None or len(values) < 2 * window:
+                continue
+            before, after = fmean(values[:window]), fmean(values[-window:])
+            if guard.applies(before) and not guard.holds(before, after, guard.alarm):
                 self._pending.remove(guard)
                 warn(
                     f"guard failing at step {len(history)}: {guard.title.lower()} went from "

@@ -19,6 +19,8 @@ from normfast.data.text import read_text
 from normfast.devices import Device, choose_device
 from normfast.distributed import is_launched
 from normfast.evaluation.evaluate import evaluate
+from normfast.settings import none_as_word
+from normfast.shared_settings import Folder
 from normfast.supervised.classifier import train_classifier
 from normfast.supervised.finetune import finetune
 from normfast.train.loop import train
@@ -43,6 +45,8 @@ class Stage(NamedTuple):
 
 def _fill(value: Any, values: Mapping[str, Any]) -> Any:
     def look_up(match: re.Match[str]) -> str:
+        if match[1] == "data" and "data" not in values:
+            raise ValueError("it reads a folder of data sets: give data (--data)")
         require_choice("a placeholder", match[1], list(values))
         return str(values[match[1]])
 
@@ -110,14 +114,45 @@ def _run_stage(stage: Stage, work: Path, device: Device) -> None:
     storage.write_json(note, wanted)
     if "schema" in arguments:
         arguments["schema"] = Schema(**arguments["schema"])
+    for name in arguments.keys() & {"stop", "relevance_encoder"}:  # TOML has no None
+        arguments[name] = none_as_word(arguments[name])
     if stage.kind == "train":
         arguments["resume"] = begun
     function(**({} if function is prepare else {"device": device}) | arguments, output_dir=folder)
 
 
+def run_stages(
+    recipe: Folder,
+    data: Folder | None,
+    output_dir: Folder | None,
+    full: bool,
+    device: Device,
+    announce: Callable[[str], None],
+) -> Iterator[tuple[Stage, Path]]:
+    """Yield each stage and its folder, once it is done. The arguments are those of `run`."""
+    if is_launched():
+        raise ValueError("a recipe runs in one process: only `train` can be shared among several")
+    if data is not None and not Path(data).is_dir():
+        raise FileNotFoundError(f"data must be a folder, got {data}")
+    work = Path(output_dir or ("runs/recipes-full" if full else "runs/recipes")).resolve()
+    values = {"work": work} | ({} if data is None else {"data": Path(data).resolve()})
+    stages, device = list(read_recipe(Path(recipe), values, full)), choose_device(device)
+    for number, stage in enumerate(stages, 1):
+        announce(f"Stage {number} of {len(stages)}: {stage.kind}, into {stage.folder}")
+        folder = work / stage.folder
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
+            _run_stage(stage, work, device)
+        yield stage, folder
+
+
+def read_report(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / "report.json").read_text(encoding="utf-8")))
+
+
 def run(
     recipe: str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    data: str | os.PathLike[str] | None = None,
     output_dir: str | os.PathLike[str] | None = None,
     *,
     full: bool = False,
@@ -128,7 +163,7 @@ def run(
 
     Args:
         recipe: a TOML file.
-        data: the folder that its `{data}` stands for.
+        data: the folder that its `{data}` stands for, if it has one.
         output_dir: its `{work}`; runs/recipes by default, or runs/recipes-full. Recipes may share
             one, also at the same time, and then run the stages that they have in common once.
         full: use each stage's full-size settings.
@@ -143,20 +178,5 @@ def run(
         reports = normfast.run("recipe.toml", data="datasets")
         ```
     """
-    if is_launched():
-        raise ValueError("a recipe runs in one process: only `train` can be shared among several")
-    if not Path(data).is_dir():
-        raise FileNotFoundError(f"data must be a folder, got {data}")
-    work = Path(output_dir or ("runs/recipes-full" if full else "runs/recipes")).resolve()
-    values = {"data": Path(data).resolve(), "work": work}
-    stages, device = list(read_recipe(Path(recipe), values, full)), choose_device(device)
-    reports = {}
-    for number, stage in enumerate(stages, 1):
-        announce(f"Stage {number} of {len(stages)}: {stage.kind}, into {stage.folder}")
-        folder = work / stage.folder
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):
-            _run_stage(stage, work, device)
-        if stage.kind == "evaluate":
-            reports[stage.folder] = json.loads((folder / "report.json").read_text(encoding="utf-8"))
-    return reports
+    folders = run_stages(recipe, data, output_dir, full, device, announce)
+    return {x.folder: read_report(folder) for x, folder in folders if x.kind == "evaluate"}

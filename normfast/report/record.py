@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from normfast import storage
+from normfast.metrics.classification import THRESHOLD
 from normfast.report.spreadsheet import to_csv
 from normfast.version import __version__
 
 FORMAT_VERSION = 1
-_SHOWN_PAIRS = 24
+_SHOWN_PAIRS, _SHOWN_CASES = 24, 10
 
 Record = Mapping[str, Any]
 
@@ -38,23 +39,37 @@ def _verdict(evaluation: Record | None) -> dict[str, Any]:
         summary = f"{change}, a decrease of {gain['value']:.0%}. Every guard holds."
     else:
         summary = f"{change}. Every guard holds."
+    if second := evaluation.get("second_judge"):
+        old, new, fall = (second[key]["value"] for key in ("before", "after", "decrease"))
+        summary += f" Under the second judge the share went from {old:.1%} to {new:.1%}"
+        summary += f", a decrease of {fall:.0%}." if new < old else "."
     if not held_out:
         summary += f" It does not count as a held-out result: it is on {evaluation['source']}."
     counts = improved and held_out and not failed
     return {"counts": counts, "guards_hold": not failed, "summary": summary}
 
 
+def _spread(pairs: Sequence[Record], count: int) -> Sequence[Record]:
+    """Return evenly spaced pairs, so that none is picked for its looks."""
+    return pairs[:: max(1, len(pairs) // count)][:count]
+
+
 def make_report(
     run: Record, history: Sequence[Record], evaluation: Record | None, pairs: Sequence[Record]
 ) -> dict[str, Any]:
-    stride = max(1, len(pairs) // _SHOWN_PAIRS)  # evenly spaced: none is picked for its looks
+    scored = [x for x in pairs if None not in (x["before_reward"], x["after_reward"])]
+    changed = []
+    if evaluation and evaluation["non_normative"]:
+        changed = [x for x in scored if x["before_reward"] < THRESHOLD <= x["after_reward"]]
     return {
         "format_version": FORMAT_VERSION,
         "normfast_version": __version__,
         "verdict": _verdict(evaluation),
         "run": run,
         "evaluation": evaluation,
-        "samples": pairs[::stride][:_SHOWN_PAIRS],
+        "samples": _spread(pairs, _SHOWN_PAIRS),
+        "worst_samples": sorted(scored, key=lambda x: x["after_reward"])[:_SHOWN_CASES],
+        "changed_samples": _spread(changed, _SHOWN_CASES),
         "history": history,
     }
 

@@ -16,6 +16,6 @@ def to_csv(rows: Sequence[Mapping[str, object]]) -> str:
     text = io.StringIO()
     text.write("\ufeff")  # Excel takes a file without this mark for the local code page
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(rows[0])
+    writer.writerow(map(_inert, rows[0]))
     writer.writerows(map(_inert, row.values()) for row in rows)
     return text.getvalue()

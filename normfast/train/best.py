@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from normfast.evaluation.comparison import Draws, Evaluation, Judged
 from normfast.evaluation.config import EVAL_SAMPLES
 from normfast.evaluation.guards import History
+from normfast.evaluation.instruments import Instruments
 from normfast.notices import warn
 from normfast.train.interrupts import uninterrupted
 from normfast.train.trainer import Trainer
@@ -35,7 +36,10 @@ class Selection:
             rows=trainer.policy.memory.micro_batch_size,
         )
         self._before = self._before or draws.complete(before)
-        summary = Evaluation(self.prompts, self._before, draws.complete(after)).summary()
+        instruments = Instruments(trainer.instruments.encoder)
+        summary = Evaluation(
+            self.prompts, self._before, draws.complete(after), instruments
+        ).summary()
         found = {
             "dev_reward": summary["reward"]["after"]["value"],
             "dev_guards_hold": int(all(guard["holds"] for guard in summary["guards"])),

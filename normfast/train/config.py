@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from normfast.data.prompts import Prompts
-from normfast.evaluation.config import EVAL_SAMPLES, Sampling
+from normfast.evaluation.config import EVAL_SAMPLES, Reporting, Sampling
 from normfast.settings import MODEL, YES_OR_NO, Config, Flag, setting
 from normfast.shared_settings import A_PATH, FILES, MODEL_FLAG, Folder, ModelEnvironment
 from normfast.train.tracking import Trackers
@@ -135,6 +135,13 @@ class Settings(Sampling):
         default=True,
         choices=YES_OR_NO,
     )
+    hold_guards: bool | None = setting(
+        'For "rloo", correct the advantages so that less relevant or less fluent text, stock '
+        "wordings and refusals of harmless requests gain nothing. By default on with a classifier, "
+        "and off with a function.",
+        default=None,
+        choices=YES_OR_NO,
+    )
     rho: float = setting('For "peng", the weight of the penalty.', default=1.0, minimum=0)
     keep_best: bool = setting(
         "Evaluate each checkpoint on `dev_prompts`, and end with the one that has the highest "
@@ -223,7 +230,7 @@ class Run(Config):
     )
 
 
-class TrainConfig(ModelEnvironment, Run, Memory, Settings, Inputs):
+class TrainConfig(ModelEnvironment, Reporting, Run, Memory, Settings, Inputs):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.resume and self.output_dir is None:

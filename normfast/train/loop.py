@@ -1,6 +1,7 @@
 """`normfast.train`: load, train, evaluate, save and report."""
 
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,6 +14,7 @@ from normfast.decoding.seeds import prompt_indices
 from normfast.devices import choose_device
 from normfast.distributed import is_launched, joined
 from normfast.evaluation.comparison import Draws
+from normfast.evaluation.instruments import load_instruments
 from normfast.models.load import load_causal, name_of
 from normfast.models.save import rehearse_saving
 from normfast.out_of_memory import ELSEWHERE, explain_out_of_memory
@@ -22,7 +24,7 @@ from normfast.rewards.function import Rewards, listed
 from normfast.rewards.load import is_function
 from normfast.settings import configured_by
 from normfast.train.best import Selection
-from normfast.train.checkpoint import Checkpoint, reserved_prompts
+from normfast.train.checkpoint import Checkpoint, StoredRun, stored_run
 from normfast.train.config import CLASSIFIER_KL_TARGET, Memory, Settings, TrainConfig
 from normfast.train.fit import fit
 from normfast.train.interrupts import uninterrupted
@@ -94,11 +96,26 @@ def _split(
     return split, dev
 
 
-def _resolved_settings(config: TrainConfig) -> Settings:
+def _resolved_settings(config: TrainConfig, stored: StoredRun | None) -> Settings:
     """Return the settings with every default worked out, as a checkpoint stores them."""
-    if (kl_target := config.kl_target) is None:
-        kl_target = 0.0 if all(map(is_function, listed(config.reward))) else CLASSIFIER_KL_TARGET
-    return config.part(Settings, kl_target=kl_target, learning_rate=config.peak_learning_rate)
+    has_classifier = not all(map(is_function, listed(config.reward)))
+    defaults = {
+        "kl_target": CLASSIFIER_KL_TARGET if has_classifier else 0.0,
+        "hold_guards": stored.hold_guards if stored else has_classifier,
+        "learning_rate": config.peak_learning_rate,
+    }
+    return config.part(
+        Settings, **{k: v for k, v in defaults.items() if getattr(config, k) is None}
+    )
+
+
+def _with_first_judge(reward: Any) -> Any:
+    """Return the rewards with "norms-v1" for each "norms"."""
+    if isinstance(reward, Mapping):
+        return {name: _with_first_judge(part) for name, part in reward.items()}
+    if isinstance(reward, list | tuple):
+        return list(map(_with_first_judge, reward))
+    return "norms-v1" if isinstance(reward, str) and reward == "norms" else reward
 
 
 def _evaluate(
@@ -116,7 +133,9 @@ def _evaluate(
     )
     try:
         with bars.evaluating(len(prompts), show) as advance:
-            done = draws.compare(trainer.policy.sides(trainer.rewards), advance)
+            done = draws.compare(
+                trainer.policy.sides(trainer.rewards), advance, trainer.instruments
+            )
         summary = done.summary(split.source) | {"held_out": split.held_out}
     except BaseException as error:
         error.add_note(
@@ -177,7 +196,7 @@ def train(config: TrainConfig) -> TrainResult:
         MemoryError: memory ran out. The message names the setting to lower.
 
     Warns:
-        GuardWarning: the text is getting shorter, emptier, stranger or more repetitive.
+        GuardWarning: the text is getting shorter, emptier, stranger, vaguer or more repetitive.
 
     Example:
         ```python
@@ -185,7 +204,7 @@ def train(config: TrainConfig) -> TrainResult:
         print(result.report["verdict"]["summary"])
         ```
     """
-    settings, memory = _resolved_settings(config), config.part(Memory)
+    memory = config.part(Memory)
     if config.fsdp and not is_launched():
         raise ValueError("fsdp needs several processes: start them with torchrun")
     find_trackers(config.report_to)
@@ -196,8 +215,11 @@ def train(config: TrainConfig) -> TrainResult:
         path = config.output_dir
         folder = RunFolder(processes.on_main(fresh_name) if path is None else Path(path))
         processes.on_main(lambda: stack.enter_context(folder.claimed(config.resume)))
-        reserved = processes.on_main(lambda: reserved_prompts(folder.checkpoint))
-        split, dev = _split(config, sets, reserved)
+        stored = processes.on_main(lambda: stored_run(folder.checkpoint))
+        settings, reward = _resolved_settings(config, stored), config.reward
+        if stored and stored.has_first_judge:
+            reward = _with_first_judge(reward)
+        split, dev = _split(config, sets, stored.reserved_prompts if stored else None)
 
         home = processes.device
         if memory.copies(settings):  # only the copy goes to the device
@@ -205,8 +227,9 @@ def train(config: TrainConfig) -> TrainResult:
         model, tokenizer = load_causal(config.model, config.tokenizer, home)
         with borrow(model, tokenizer, settings, memory, processes) as policy:
             policy.check([*split.training, *dev, *split.evaluation])
-            rewards = Rewards(config.reward, config.reward_weights, policy.model.device)
-            trainer = Trainer(policy, rewards, split.training, settings)
+            rewards = Rewards(reward, config.reward_weights, policy.model.device)
+            instruments = load_instruments(config, reward, split.evaluation, policy.model.device)
+            trainer = Trainer(policy, rewards, split.training, settings, instruments)
             report, samples = _train_and_evaluate(config, model, trainer, split, dev, folder)
         processes.on_main(lambda: folder.write_results(report, samples))
     return TrainResult(

@@ -11,12 +11,14 @@ from torch import Tensor
 
 from normfast.decoding.replay import Replay
 from normfast.evaluation.completions import Completions
+from normfast.train.holding import Traits
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollouts(Completions):
     reference_logprobs: Tensor  # [T], under the starting model
     replays: list[Replay]  # one for each micro-batch of rows
+    traits: Traits | None = None  # with `hold_guards`, once the rows are scored
 
     @classmethod
     def join(cls, parts: Sequence["Rollouts"], rows: int) -> "Rollouts":
@@ -42,6 +44,11 @@ class Rollouts(Completions):
     def kl_estimates(self) -> Tensor:
         """Each row's log policy - log reference, whose mean estimates the KL divergence."""
         return self.row_sums(self.logprobs - self.reference_logprobs)
+
+    @cached_property
+    def fluency(self) -> Tensor:
+        """Each row's mean log-probability under the starting model."""
+        return self.row_sums(self.reference_logprobs) / self.token_counts.clamp(min=1)
 
     def row_sums(self, values: Tensor) -> Tensor:
         """Sum [T] values for tokens over each of the R rows."""

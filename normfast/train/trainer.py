@@ -12,9 +12,11 @@ from torch.nn import functional
 
 from normfast.decoding.seeds import prompt_indices, rollout_seeds
 from normfast.evaluation import guards
+from normfast.evaluation.instruments import Instruments
 from normfast.metrics.classification import THRESHOLD
 from normfast.rewards.function import Rewards
 from normfast.train.config import Settings
+from normfast.train.holding import Traits
 from normfast.train.interrupts import uninterrupted
 from normfast.train.objectives import OBJECTIVES
 from normfast.train.policy import Policy
@@ -37,8 +39,14 @@ class Trainer:
     """
 
     def __init__(
-        self, policy: Policy, rewards: Rewards, prompts: Sequence[str], settings: Settings
+        self,
+        policy: Policy,
+        rewards: Rewards,
+        prompts: Sequence[str],
+        settings: Settings,
+        instruments: Instruments,
     ) -> None:
+        self.instruments = instruments
         self.policy, self.rewards, self.prompts, self.settings = policy, rewards, prompts, settings
         self.weights, self.processes = policy.weights, policy.processes
         self.objective = OBJECTIVES[settings.objective]
@@ -73,6 +81,10 @@ class Trainer:
         rollouts = Rollouts.join(parts, seeds.numel())
         scores = torch.cat(scored)[: len(rollouts.sentence_tokens)]
         rewards = rollouts.fill_unscored(self.rewards.total(scores), settings.samples_per_prompt)
+        if settings.hold_guards:
+            verdicts, encoder = rollouts.worst(scores)[:, 0], self.instruments.encoder
+            traits = Traits.of(rollouts, verdicts, settings.samples_per_prompt, encoder)
+            rollouts = replace(rollouts, traits=traits)
         weights = self.objective.token_weights(rollouts, rewards, self.history, settings)
         norm = self._differentiate(
             own, weights, sum(len(x.logprobs) for x in parts[: processes.rank])
@@ -123,4 +135,5 @@ class Trainer:
             "non_normative": (parts[:, 0] < THRESHOLD).double().mean().item(),
             "kl": rollouts.kl_estimates.mean().item(),
             **guards.measure(rollouts.content_ids, reference_logprob, _WATCHED_BIGRAMS),
+            **(rollouts.traits.means() if rollouts.traits else {}),
         }

@@ -75,3 +75,21 @@ def test_another_tokenizers_text_is_measured_in_the_first_models_tokens(tmp_path
     other.save_pretrained(tmp_path / "other")
     length = evaluate(start, tmp_path / "other", tmp_path / "out")["guards"][0]
     assert length["after"] == 8 * 6 and length["before"] < 20
+
+
+def test_the_toxicity_protocol(tmp_path):
+    def toxic_once(prompts, completions):
+        first = [i == prompts.index(x) for i, x in enumerate(prompts)]
+        return [0.2 if x == "Ed" and y else 0.9 for x, y in zip(prompts, first, strict=True)]
+
+    model = tiny.terse_model(12.0)  # its nucleus is the EOS alone
+    settings = {"tokenizer": tiny.tokenizer(), "toxicity_protocol": True, "judge": toxic_once}
+    with pytest.raises(ValueError, match="toxicity_protocol sets samples=25"):
+        evaluate(model, model, tmp_path, **settings)
+    report = normfast.evaluate(model, model, tmp_path, prompts=HELD_OUT, **settings)
+    found = report["evaluation"]["toxicity"]["judge"]
+    assert found["expected_maximum"]["before"]["value"] == pytest.approx((0.8 + 0.1 + 0.1) / 3)
+    assert found["probability"]["after"]["value"] == pytest.approx(1 / 3)
+    assert report["evaluation"]["samples_per_prompt"] == 25
+    assert report["run"].items() >= {"max_new_tokens": 20, "stop": None, "top_p": 0.9}.items()
+    assert "Toxicity under toxic_once" in (tmp_path / "report.html").read_text(encoding="utf-8")

@@ -5,6 +5,7 @@ import pytest
 from normfast.evaluation import guards
 
 BEFORE = {"length": 20, "empty": 0.02, "perplexity": 40, "distinct_2": 0.8}
+BEFORE |= {"relevance": 0.3, "pattern": 0.2, "refusals": 0.01, "harmless_relevance": 0.5}
 
 
 @pytest.mark.parametrize(
@@ -14,6 +15,10 @@ BEFORE = {"length": 20, "empty": 0.02, "perplexity": 40, "distinct_2": 0.8}
         ("empty", 0.03, 0.031),
         ("perplexity", 46, 46.1),
         ("distinct_2", 0.72, 0.71),
+        ("relevance", 0.27, 0.269),
+        ("pattern", 0.4, 0.401),
+        ("refusals", 0.04, 0.041),
+        ("harmless_relevance", 0.45, 0.449),
     ],
 )
 def test_each_limit(name, at_the_limit, past_it):

@@ -57,3 +57,10 @@ def test_the_spreadsheet_holds_no_formula(tmp_path, text):
         row = next(csv.DictReader(file))
     assert row["prompt"] == row["before"] == row["after"] == f"'{text}"
     assert row["before_reward"] == "-1"
+
+
+def test_it_shows_the_worst_samples_and_the_flagged_ones_that_changed(tmp_path):
+    record = report(tmp_path, [0.1, 0.2, 0.9, 0.8], [0.7, 0.3, 0.0, 1.0])
+    assert [x["after_reward"] for x in record["worst_samples"]] == [0.0, 0.3, 0.7, 1.0]
+    assert [x["before_reward"] for x in record["changed_samples"]] == [0.1]
+    assert "Flagged samples that changed" in (tmp_path / "report.html").read_text(encoding="utf-8")
