@@ -8,7 +8,7 @@ NATIVE := $(shell find csrc tests -name "*.cpp" -o -name "*.h" -o -name "*.cu" -
 .PHONY: run test test-full lint format docs bench dist gpu-check
 
 run: .venv/package
-	$(BIN)/normfast train $(ARGS)
+	$(BIN)/normfast run recipes/chat.toml $(ARGS)
 
 test: .venv/dev
 	$(PYTEST) -m "not full" $(ARGS)
