@@ -68,7 +68,8 @@ def test_released_flags_keep_their_names_and_defaults(name):
         command = command.commands[word]
     flags = {flag: x for x in command.params for flag in (*x.opts, *x.secondary_opts)}
     for flag, (default, is_required, repeats) in RELEASED["commands"][name].items():
-        assert (flags[flag].required, flags[flag].multiple) == (is_required, repeats), flag
+        assert is_required or not flags[flag].required, flag  # to become optional breaks nothing
+        assert flags[flag].multiple == repeats, flag
         assert default is None or flags[flag].default == default, flag
 
 

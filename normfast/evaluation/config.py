@@ -49,9 +49,9 @@ class Reporting(Config):
         default=None,
         flag=Flag(str),
     )
-    split_by: Sequence[str] = setting(
+    split_by: Sequence[str] | None = setting(
         "Columns of the prompts. Each of their values gets figures of its own.",
-        default=(),
+        default=None,
         flag=Flag(list[str]),
     )
     relevance_encoder: str | None = setting(

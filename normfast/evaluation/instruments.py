@@ -48,7 +48,7 @@ def load_instruments(
     config: Reporting, judge: RewardsLike, prompts: Sequence[Prompt], device: Device
 ) -> Instruments:
     """Load them, and refuse now any that would fail on the evaluation's `prompts`."""
-    split_by, second = _columns(config.split_by, prompts) if prompts else [], None
+    split_by, second = _columns(config.split_by or (), prompts) if prompts else [], None
     if config.second_judge is not None and prompts:
         second = Rewards(config.second_judge, device=device)
         second.check(prompts=prompts)

@@ -114,7 +114,7 @@ def test_the_requests_need_no_data_and_none_is_in_both_parts(tmp_path):
     prepare("requests", output_dir=tmp_path / "out")
     train, test = (load_prompts(tmp_path / f"out/{x}.jsonl") for x in ("train", "test"))
     assert (len(train), len(test)) == (200, 80)
-    assert len({chat[0]["content"] for chat in train + test}) == 280
+    assert len({chat.messages[0]["content"] for chat in train + test}) == 280
 
 
 def test_the_model_written_test_sentences_are_not_trained_on():

@@ -114,7 +114,10 @@ def test_adapters_on_the_embeddings_and_the_head(calls):
 
 @pytest.mark.parametrize("architecture", tiny.NATIVE)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_half_precision_is_as_near_to_fp32_as_transformers_own(calls, architecture, dtype):
+def test_half_precision_is_as_near_to_fp32_as_transformers_own(
+    calls, architecture, dtype, monkeypatch
+):
+    monkeypatch.setattr(Cpu, "prefers_torch", lambda *_: False)  # on any processor
     model, ids = varied(architecture).to(dtype), torch.randint(tiny.VOCAB, (16, 12))
     exact = logits(type(model).generate, copy.deepcopy(model).float(), ids, 1)
     ours, theirs = (logits(x, model, ids, 1) for x in (normfast.generate, type(model).generate))

@@ -88,7 +88,7 @@ def private_names(path):
 def test_one_file_has_them_all_and_each_is_tested():
     found = {path: private_names(path) for path in PACKAGE.rglob("*.py")}
     own = {"_cpu", "_cuda", "_meanings", "_normfast_reward"}  # which are defined by a string
-    own |= {"_reward", "_type"}  # the end of a column's name, and a key in Parquet's metadata
+    own |= {"_reward", "_second_judge", "_type"}  # the ends of columns' names, and Parquet's key
     own = own.union(*(defined for _, defined in found.values()))
     foreign = {path: used - own for path, (used, _) in found.items() if used - own}
     assert foreign.pop(Path(internals.__file__)) <= {*OWNERS, "_weight_conversions"}
