@@ -64,10 +64,11 @@ PYBIND11_MODULE(_cpu, module) {
   kernels.def(
       "blocks",
       [](const Kernels& k, const BoundBlocks& bound, MatrixTuple hidden, Address slots,
-         Address lengths, Address counts, int64_t rows, int64_t capacity, Address out,
-         int threads) {
+         Address lengths, Address counts, Address positions, Address new_slots, int64_t rows,
+         int64_t capacity, Address out, bool every_token, int threads) {
         k.blocks({bound.model, bound.buffers, matrix(hidden), at<int64_t>(slots),
-                  at<int64_t>(lengths), at<int64_t>(counts), rows, capacity, at<float>(out)},
+                  at<int64_t>(lengths), at<int64_t>(counts), rows, capacity, at<float>(out),
+                  every_token, at<int64_t>(positions), at<int64_t>(new_slots)},
                  threads);
       },
       NoGil());

@@ -1,8 +1,8 @@
 // Causal attention over a cache that rows reach through a table of slots, with an online softmax.
 //
 // A tile of one head's keys and values is widened to fp32 once, for all the queries that read it:
-// the heads of its group and, in a prompt, many tokens. Both products are then small GEMMs. A row
-// with one new token is divided among the threads by spans of keys, which are merged at the end.
+// the heads of its group and, in a prompt, many tokens. Both products are then small GEMMs. In a
+// step, a row is divided among the threads by spans of keys, which are merged at the end.
 // Tiles and spans start at fixed positions, so no result depends on the batch or the thread count.
 #include "cpu/attention.h"
 
@@ -245,7 +245,7 @@ struct Plan {
     };
     for (int64_t row = 0, token = 0; row < args.rows; ++row) {
       const int64_t count = args.counts ? args.counts[row] : 1, start = args.lengths[row] - count;
-      if (count == 1) {
+      if (!args.counts) {
         const int64_t begin = oldest_key(start), spans = start / kSpan - begin / kSpan + 1;
         if (spans > 1) divided.push_back(tasks.size());
         for (int64_t key = begin / kSpan * kSpan; key <= start; key += kSpan) {

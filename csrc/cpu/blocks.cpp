@@ -115,7 +115,10 @@ struct Workspace {
     for (int64_t row = 0; row < args.rows; ++row) {
       const int64_t end = args.lengths[row], count = args.counts ? args.counts[row] : 1;
       for (int64_t i = end - count; i < end; ++i) {
-        tokens.push_back({i, args.slots[row * args.capacity + i]});
+        const size_t t = tokens.size();
+        tokens.push_back(
+            {args.positions ? args.positions[t] : i,
+             args.new_slots ? args.new_slots[t] : args.slots[row * args.capacity + i]});
       }
       last_tokens.push_back(tokens.size() - 1);
     }
@@ -159,7 +162,7 @@ class Pass {
       const bool is_last = i + 1 == blocks.size();
       const bool is_kept = kept.data && int64_t(i) + 1 == kept_blocks;
       prepare_attention(attention, cache[2 * i], cache[2 * i + 1]);
-      if (is_last && !is_kept) drop_earlier_tokens(blocks[i]);
+      if (is_last && !is_kept && !args_.every_token) drop_earlier_tokens(blocks[i]);
       attend(attention, cache[2 * i], cache[2 * i + 1]);
       each_token([&, &block = blocks[i]](int64_t t) {
         add_update(block.attention.after, block.residual_scale, t);
@@ -172,9 +175,9 @@ class Pass {
         if (!is_last) normalize_input(blocks[i + 1], t);
       });
     }
-    worker_.share(args_.rows, [&](int64_t row) {
-      const float* last = hidden(counts_ ? space_.last_tokens[row] : row);
-      normalize(args_.model.final_norm, last, width_, args_.out + row * width_, worker_);
+    worker_.share(args_.every_token ? tokens_ : args_.rows, [&](int64_t i) {
+      const float* state = hidden(counts_ && !args_.every_token ? space_.last_tokens[i] : i);
+      normalize(args_.model.final_norm, state, width_, args_.out + i * width_, worker_);
     });
   }
 

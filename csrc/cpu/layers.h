@@ -99,7 +99,11 @@ struct BlocksArgs {
   Matrix hidden;                            // dense fp32 [tokens, width], which is overwritten
   const int64_t *slots, *lengths, *counts;  // as in AttentionArgs
   int64_t rows, capacity;
-  float* out;  // [rows, width]: each row's last state, after the final norm
+  float* out;                // [rows, width]: each row's last state, after the final norm
+  bool every_token = false;  // `out` is [tokens, width], and has every token's state
+  // [tokens] each, or null: the positions and the slots of the tokens, if not those of their
+  // places.
+  const int64_t *positions = nullptr, *new_slots = nullptr;
 };
 
 }  // namespace normfast

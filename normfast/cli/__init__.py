@@ -7,6 +7,7 @@ import typer
 import normfast
 from normfast.cli import (
     bench,
+    chat,
     classifier,
     critics,
     evaluate,
@@ -47,6 +48,7 @@ def _options(
 
 app.command()(train.train)
 app.command()(generate.generate)
+app.command()(chat.chat)
 app.command()(finetune.finetune)
 app.command()(evaluate.evaluate)
 app.command()(study.study)

@@ -14,12 +14,12 @@ import typer
 from normfast import storage
 
 
-def _inert(text: object) -> str:
+def inert(text: object) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], str(text))
 
 
 def say(text: object, end: str = "\n") -> None:
-    print(_inert(text), end=end, flush=True)
+    print(inert(text), end=end, flush=True)
 
 
 def say_table(rows: Sequence[Mapping[str, str]]) -> None:
@@ -54,7 +54,7 @@ def share(estimate: Mapping[str, Any]) -> str:
 
 
 def _warn(message: Warning | str, *_: object, **__: object) -> None:
-    print(f"Warning: {_inert(message)}", file=sys.stderr)
+    print(f"Warning: {inert(message)}", file=sys.stderr)
 
 
 def run(app: typer.Typer) -> None:
@@ -63,4 +63,4 @@ def run(app: typer.Typer) -> None:
     try:
         app()
     except (ValueError, OSError, MemoryError) as error:
-        sys.exit(_inert("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())])))
+        sys.exit(inert("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())])))

@@ -3,7 +3,7 @@
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -45,14 +45,17 @@ class Batch(ABC):
     def _extend(self, tokens: Tensor) -> Tensor:
         """Give each of `rows` its token, and return their next logits."""
 
-    @abstractmethod
-    def export_cache(self, mask: Tensor) -> Any:
-        """Return the cache that transformers would have. `mask` is the prompts' or sources'."""
+    def keep(self, rows: Tensor) -> None:
+        """Retire all the rows but these."""
+        self.rows = rows
+
+    def close(self) -> None:  # noqa: B027
+        """Do what is left to do once the last token has been chosen."""
 
     def decode_one_token(self, move: Move) -> Tensor:
         """Retire the rows that have finished, and return the next logits of the others."""
         if move.going is not None and not self.static:
-            self.rows = self.rows[move.going[self.rows]]
+            self.keep(self.rows[move.going[self.rows]])
         if move.parents is not None:
             self.reorder(move.parents)
         return self._extend(self.select(move.tokens))
@@ -82,5 +85,5 @@ def decode(batch: Batch, choose: Callable[[int, Tensor], Move | None]) -> None:
     logits = batch.prefill()
     for step in itertools.count():
         if (move := choose(step, logits)) is None:
-            return
+            return batch.close()
         logits = batch.decode_one_token(move)

@@ -6,9 +6,11 @@ from typing import Any
 import torch
 
 from normfast.decoding.batch import Batch
+from normfast.decoding.cache import Cache, PagedCache
 from normfast.decoding.general import GeneralBatch
 from normfast.decoding.native import NativeBatch
-from normfast.decoding.packed import PackedBatch, PackedModel
+from normfast.decoding.packed import PackedModel
+from normfast.decoding.packed_batch import PackedBatch, Prefill
 from normfast.models.shallow_copy import shallow_copy
 from normfast.models.ways import Way
 
@@ -23,11 +25,13 @@ class Decoder:
     Attributes:
         model: what is called. It is a shallow copy, unless the model is modified.
         packed: how that copy is called, or None in the general way.
+        static: whether its batches keep their finished rows.
     """
 
     def __init__(self, model: Any, way: Way, sharded: bool = False) -> None:
         self.way, self.sharded = way, sharded
         self.device: torch.device = model.device
+        self.static = self.device.type != "cpu"
         self.packed = None if way.name == "general" else PackedModel(model, sharded)
         if self.packed is not None:
             self.model = self.packed.model
@@ -37,6 +41,16 @@ class Decoder:
     def start(self, prompts: Sequence[Sequence[int]], samples: int, new_tokens: int) -> Batch:
         """Return a batch of `samples` rows for each prompt. No row's logits depend on another."""
         if self.packed is not None:
-            kind = NativeBatch if self.way.name == "native" and not self.sharded else PackedBatch
-            return kind(self.packed, prompts, samples, new_tokens)
+            return self.start_on(self.paged_cache(prompts, samples, new_tokens))
         return GeneralBatch.from_prompts(self.model, prompts, samples, new_tokens, self.way.may_pad)
+
+    def paged_cache(
+        self, prompts: Sequence[Sequence[int]], samples: int, new_tokens: int
+    ) -> PagedCache:
+        return PagedCache(prompts, samples, new_tokens, self.device, static=self.static)
+
+    def start_on(self, cache: Cache, prefill: Prefill | None = None) -> PackedBatch:
+        """Return a batch of the rows of `cache`. The way must be packed or native."""
+        assert self.packed is not None
+        kind = NativeBatch if self.way.name == "native" and not self.sharded else PackedBatch
+        return kind(self.packed, cache, prefill)

@@ -130,6 +130,7 @@ class GeneralBatch(Batch):
             group.ids = torch.cat([group.ids, tokens[group.rows, None]], 1)
         return self._run(is_prefill=False)
 
-    def export_cache(self, mask: Tensor) -> Any:
+    def export_cache(self) -> Any:
+        """Return the model's own cache."""
         (group,) = self._groups
         return group.inputs[name] if (name := group.cache_name) else None

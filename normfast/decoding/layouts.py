@@ -5,13 +5,13 @@ Every other layer treats each token by itself, and needs only the tokens' positi
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from normfast.decoding.attention import causal_attention
-from normfast.decoding.cache import Cache
+from normfast.decoding.cache import Cache, Span
 from normfast.ops import backend
 from normfast.ops.reference import Scoring
 
@@ -30,14 +30,6 @@ class Layout(Protocol):
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         """Return [B, T, H, D], from [B, H, T, D] queries and [B, H_kv, T, D] keys and values."""
-
-
-class Span(NamedTuple):
-    """The tokens of a row from position `start` up to `end`."""
-
-    row: int
-    start: int
-    end: int
 
 
 def _select(states: Tensor, index: Tensor | None) -> Tensor:
@@ -118,12 +110,21 @@ class Step:
     """The case of `Extend` with one new token in each row. The model is given them as [R, 1].
 
     It reads the KV cache in place and takes nothing from the host, so a CUDA graph can replay it.
+    The [R] `positions` and `slots` of the new tokens are by default the last of their rows'.
     """
 
-    def __init__(self, cache: Cache, table: Tensor, lengths: Tensor) -> None:
+    def __init__(
+        self,
+        cache: Cache,
+        table: Tensor,
+        lengths: Tensor,
+        positions: Tensor | None = None,
+        slots: Tensor | None = None,
+    ) -> None:
         self.cache, self.table, self.lengths = cache, table, lengths
-        self.positions = lengths[:, None] - 1
-        self.slots = table.gather(1, self.positions)[:, 0]
+        last = lengths[:, None] - 1
+        self.positions = last if positions is None else positions[:, None]
+        self.slots = table.gather(1, last)[:, 0] if slots is None else slots
 
     def attend(self, layer: nn.Module, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         k, v = self.cache.write(layer, self.slots, k[:, :, 0], v[:, :, 0])

@@ -1,18 +1,15 @@
 """The packed way: a model's own modules, on normfast's attention, KV cache and matrix products."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, DynamicCache
+from transformers import AttentionInterface
 
-from normfast.decoding.batch import Batch
-from normfast.decoding.cache import Cache
-from normfast.decoding.graph import Graphed
-from normfast.decoding.layouts import Extend, Layout, Span, Step
+from normfast.decoding.layouts import Layout
 from normfast.models.families import family_of
 from normfast.models.shallow_copy import shallow_copy
 from normfast.models.structure import find_blocks, position_table_size
@@ -89,102 +86,15 @@ class PackedModel:
         return logits.flatten(0, 1)
 
     def __call__(self, tokens: Tensor, layout: Layout, wanted: Tensor | None = None) -> Tensor:
-        """Return a causal model's logits after tokens[wanted], or after all of the [N] `tokens`."""
-        tokens = tokens.view(layout.positions.shape)
+        """Return a causal model's logits after tokens[wanted], or after all of the `tokens`.
+
+        They are [N] ids, or [N, width] embeddings.
+        """
+        name = "inputs_embeds" if tokens.is_floating_point() else "input_ids"
         return self.logits(
             layout,
-            input_ids=tokens,
+            **{name: tokens.unflatten(0, layout.positions.shape)},
             position_ids=layout.positions,
-            attention_mask=torch.ones_like(tokens),
+            attention_mask=torch.ones_like(layout.positions),
             logits_to_keep=0 if wanted is None else wanted,
         )
-
-
-def _chunks(prompts: Sequence[Span], size: int | None) -> Iterator[list[Span]]:
-    """Group spans into at most `size` tokens. Only a span that is longer than that is cut."""
-    size = size or sum(prompt.end for prompt in prompts)
-    chunk: list[Span] = []
-    room = size
-    for row, _, length in prompts:
-        for start in range(0, length, size):
-            end = min(start + size, length)
-            if end - start > room:
-                yield chunk
-                chunk, room = [], size
-            chunk.append(Span(row, start, end))
-            room -= end - start
-    yield chunk
-
-
-def _step(model: PackedModel, cache: Cache, table: Tensor, lengths: Tensor) -> Tensor:
-    layout = Step(cache, table, lengths)
-    return model(cache.tokens[layout.slots], layout)
-
-
-def as_dynamic_cache(cache: Cache, mask: Tensor, into: DynamicCache) -> DynamicCache:
-    """Copy each row's keys and values to the places where the [R, L] `mask` is true."""
-    slots = cache.table.gather(1, (mask.cumsum(1) - 1).clamp(min=0))
-    for index, stored in enumerate(cache.layers.values()):
-        into.update(*(states[slots].transpose(1, 2) for states in stored), index)
-    return into
-
-
-class PackedBatch(Batch):
-    """Reads each prompt once for all its `samples` rows, and gives each at most `new_tokens`."""
-
-    def __init__(
-        self, model: PackedModel, prompts: Sequence[Sequence[int]], samples: int, new_tokens: int
-    ) -> None:
-        static = model.device.type != "cpu"
-        super().__init__(len(prompts) * samples, model.device, static, model.positions)
-        self.cache = Cache(prompts, samples, new_tokens, model.device, static=static)
-        self.cache.frees_pages &= not model.kept_blocks
-        self._model, self._samples = model, samples
-        self._prompts = [Span(i * samples, 0, len(prompt)) for i, prompt in enumerate(prompts)]
-        self._chunk = model.chunk
-        self._graph: Graphed | None = None
-
-    def prefill(self) -> Tensor:
-        cache, prompts, logits = self.cache, self._prompts, []
-        self._require_positions(cache.longest, lambda: cache.longest)
-        for spans in _chunks(prompts, self._chunk):
-            # A chunk that does not end its prompt has no other span.
-            ends_prompts = spans[-1].end == prompts[spans[-1].row // self._samples].end
-            if (found := self._read(spans, ends_prompts)) is not None:
-                logits.append(found)
-        return torch.cat(logits).repeat_interleave(self._samples, 0)
-
-    def _read(self, spans: list[Span], is_wanted: bool) -> Tensor | None:
-        """Add the spans to the cache, and return the logits after each if they are wanted."""
-        cache = self.cache
-        layout = Extend(cache.table, spans, cache)
-        last = cache.lengths.new_tensor([span.end - span.start for span in spans]).cumsum(0) - 1
-        logits = self._model(cache.tokens[layout.slots], layout, wanted=last)
-        return logits if is_wanted else None
-
-    def reorder(self, parents: Tensor) -> None:
-        self.cache.follow(self.rows, self.select(parents))
-
-    def _extend(self, tokens: Tensor) -> Tensor:
-        cache, rows = self.cache, self.rows
-        table, stored = cache.table, cache.tokens
-        cache.append(rows, tokens)
-        self._require_positions(cache.longest, lambda: int(cache.lengths[rows].max()))
-        if not self._model.uses_graphs:
-            return self._forward(
-                tokens, self.select(cache.table[:, : cache.longest]), self.select(cache.lengths)
-            )
-        if self._graph is None or cache.table is not table or cache.tokens is not stored:
-            self._graph = None  # the cache has grown and moved. The next graph reuses this memory.
-            step = partial(_step, self._model, cache, cache.table, cache.lengths)
-            self._graph = Graphed(step, self._model.device)
-        return self._graph()
-
-    def _forward(self, tokens: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
-        """Return the logits after `tokens`, which are the last of these rows of the cache."""
-        return self._model(tokens, Step(self.cache, table, lengths))
-
-    def export_cache(self, mask: Tensor) -> Any:
-        new = mask.new_ones(len(mask), int(self.cache.lengths[0] - mask[0].sum()))
-        empty = DynamicCache(config=self._model.model.config)
-        return as_dynamic_cache(self.cache, torch.cat([mask, new], 1), empty)

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from normfast.decoding.cache import Span
 from normfast.decoding.decoder import Decoder
-from normfast.decoding.layouts import Extend, Span
+from normfast.decoding.layouts import Extend
 from normfast.decoding.packed import PackedModel, in_layout
 from normfast.models.shallow_copy import replaced
 from normfast.models.structure import find_blocks, fixed_rotation_length

@@ -1,6 +1,7 @@
 """The packed way for an encoder-decoder, whose sources are stored once and never reordered."""
 
 import inspect
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from torch import Tensor, nn
 from transformers import DynamicCache, EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from normfast.decoding.cache import Cache
+from normfast.decoding.cache import Cache, PagedCache
 from normfast.decoding.layouts import Step, by_token
-from normfast.decoding.packed import PackedBatch, PackedModel, as_dynamic_cache
+from normfast.decoding.packed import PackedModel
+from normfast.decoding.packed_batch import PackedBatch
 from normfast.ops import backend
 from normfast.ops.reference import Scoring
 
@@ -18,6 +20,14 @@ from normfast.ops.reference import Scoring
 def cache_argument(model: Any) -> str:
     """Return the keyword by which this version of transformers passes a cache."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
+
+
+def _as_dynamic_cache(cache: Cache, mask: Tensor) -> DynamicCache:
+    """Copy each row's keys and values to the places where the [R, L] `mask` is true."""
+    slots, result = cache.table.gather(1, (mask.cumsum(1) - 1).clamp(min=0)), DynamicCache()
+    for index, stored in enumerate(cache.layers.values()):
+        result.update(*(states[slots].transpose(1, 2) for states in stored), index)
+    return result
 
 
 class _LengthOnlyCache(DynamicCache):  # type: ignore[misc]
@@ -64,10 +74,14 @@ class Seq2SeqBatch(PackedBatch):
         samples: int,
         new_tokens: int,
     ) -> None:
-        super().__init__(model, starts.tolist(), samples, new_tokens)
-        self._sources = Cache([[0] * n for n in mask.sum(1).tolist()], samples, 0, model.device)
+        device, sources = model.device, [[0] * n for n in mask.sum(1).tolist()]
+        paged = partial(PagedCache, device=device, share=False)  # each row has its own source
+        super().__init__(
+            model, paged(starts.tolist(), samples, new_tokens, static=device.type != "cpu")
+        )
+        self._sources, self._samples = paged(sources, samples, 0), samples
         self._clock = _LengthOnlyCache()
-        self._inputs = {
+        self._shared_inputs = {
             "encoder_outputs": BaseModelOutput(states[mask][None]),
             cache_argument(model.model): EncoderDecoderCache(self._clock, DynamicCache()),
         }
@@ -77,24 +91,32 @@ class Seq2SeqBatch(PackedBatch):
         cache, firsts = self.cache, self.rows[:: self._samples]
         self._require_positions(cache.longest, lambda: cache.longest)
         for length in range(1, cache.longest + 1):
-            logits = self._step(
+            logits = self._decode(
                 cache.table[firsts, :length], torch.full_like(firsts, length), firsts
             )
         return logits.repeat_interleave(self._samples, 0)
 
-    def _forward(self, tokens: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
-        return self._step(table, lengths, self.rows)
+    def _forward(
+        self,
+        tokens: Tensor,
+        table: Tensor,
+        lengths: Tensor,
+        positions: Tensor | None = None,
+        slots: Tensor | None = None,
+    ) -> Tensor:
+        return self._decode(table, lengths, self.rows)
 
-    def _step(self, table: Tensor, lengths: Tensor, rows: Tensor) -> Tensor:
+    def _decode(self, table: Tensor, lengths: Tensor, rows: Tensor) -> Tensor:
         layout = _StepWithSources(self.cache, table, lengths, self._sources, rows)
         tokens = self.cache.tokens[layout.slots, None]
-        logits = self._model.logits(layout, decoder_input_ids=tokens, **self._inputs)
+        logits = self._model.logits(layout, decoder_input_ids=tokens, **self._shared_inputs)
         self._clock.length += 1
         return logits
 
     def export_cache(self, mask: Tensor) -> Any:
+        """Return the cache that transformers would have. `mask` is the sources', for each row."""
         written = mask.new_ones(len(mask), self.cache.longest)
         return EncoderDecoderCache(
-            as_dynamic_cache(self.cache, written, DynamicCache()),
-            as_dynamic_cache(self._sources, mask, DynamicCache()),
+            _as_dynamic_cache(self.cache, written),
+            _as_dynamic_cache(self._sources, mask),
         )

@@ -27,15 +27,19 @@ class Explanation:
     Attributes:
         way: "native", "packed", "general" or "transformers", from the fastest to the slowest.
         reasons: why it cannot run in the next faster way.
+        no_drafts: why it will decode without drafts, if it asks for some.
     """
 
     way: Literal["native", "packed", "general", "transformers"]
     reasons: tuple[str, ...]
+    no_drafts: str | None = None
 
     def __str__(self) -> str:
         lines = [f"{self.way}: {_DESCRIPTIONS[self.way]}"]
         if self.reasons:
             lines += ["It runs no faster way because:", *(f"- {x}" for x in self.reasons)]
+        if self.no_drafts:
+            lines.append(f"It decodes without drafts: {self.no_drafts}.")
         return "\n".join(lines)
 
 
@@ -68,7 +72,7 @@ def explain(model: Any, *args: Any, **kwargs: Any) -> Explanation:
     try:
         # The call would draw its seeds, and transformers may warn of a default that it would use.
         with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):
-            way = fast.on_custom_loop(arguments, PerRow.take(arguments), dry_run=True)
+            way, no_drafts = fast.on_custom_loop(arguments, PerRow.take(arguments), dry_run=True)
     except Unsupported as unsupported:
         return Explanation("transformers", (str(unsupported),))
-    return Explanation(way.name, way.reasons)
+    return Explanation(way.name, way.reasons, no_drafts)

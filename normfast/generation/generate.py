@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from normfast.decoding.beam_loop import BeamStrategy
+from normfast.decoding.prefixes import Frozen
 from normfast.hf.generate import POSITIONAL, CustomLoop, generate_on_custom_loop
 from normfast.hf.per_row import PerRow
 from normfast.hf.support import Unsupported
@@ -28,6 +29,8 @@ class _PerRowUnsupported(ValueError):
 
 class FastGenerate:
     """`model.generate` on normfast's loops. As an attribute, it is copied with its model."""
+
+    frozen: Frozen | None = None
 
     def __init__(self, model: Any) -> None:
         self.model, self.replaced = model, vars(model).get("generate")
@@ -57,7 +60,11 @@ class FastGenerate:
         """Call `generate_on_custom_loop`, which may raise `Unsupported`."""
         if self.replaced is not None:
             raise Unsupported("the model has a generate function of its own")
-        return generate_on_custom_loop(self.model, self._own, arguments, per_row, **options)
+        if (assistant := arguments.get("assistant_model")) is not None:
+            options["frozen_assistant"] = FastGenerate.of(assistant).frozen
+        return generate_on_custom_loop(
+            self.model, self._own, arguments, per_row, frozen=self.frozen, **options
+        )
 
     def _generate(self, strategy: BeamStrategy | None, /, *args: Any, **kwargs: Any) -> Any:
         arguments = dict(zip(POSITIONAL, args, strict=False)) | kwargs

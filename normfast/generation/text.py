@@ -13,9 +13,10 @@ from normfast.data.prompts import Prompt
 from normfast.decoding.stopping import Stop
 from normfast.devices import Device
 from normfast.generation.generate import generate, generate_seeded
+from normfast.generation.patching import patch
 from normfast.models.load import load_generator, load_tokenizer
 from normfast.models.quantization import placed, placement
-from normfast.models.structure import position_table_size
+from normfast.models.structure import context_length, position_table_size
 from normfast.models.tokens import encode_prompts
 
 # What later tokens may change: part of a character, or a space that a tokenizer's clean-up would
@@ -86,6 +87,16 @@ class Writer:
 
             self._settings["critics"] = Committee(settings["critics"], tokenizer, device=device)
 
+    def freeze(self) -> None:
+        """Keep what has been read, so that a later prompt which begins with it costs less."""
+        patch(self._model, frozen=True)
+
+    def fits(self, prompt: str) -> bool:
+        """Whether the model's context has room for the prompt and the longest completion."""
+        (ids,) = encode_prompts(self._model, self._tokenizer, [prompt])
+        limit = context_length(self._model) or math.inf
+        return bool(len(ids) + self._setting("max_new_tokens") <= limit)
+
     def _setting(self, name: str) -> Any:
         return self._settings.get(name, getattr(self._model.generation_config, name))
 
@@ -121,10 +132,10 @@ class Writer:
         new = sequences[:, 1 if self._seq2seq else inputs.input_ids.shape[1] :]
         return list(map(self._decode, new.tolist()))
 
-    def stream(self, prompt: str, write: Callable[[str], None]) -> None:
-        self._complete(
-            self._encode([prompt]), 0, streamer=_Streamer(self._tokenizer, self._decode, write)
-        )
+    def stream(self, prompt: str, write: Callable[[str], None], index: int = 0) -> None:
+        """Write one completion as it comes. Each `index` has its own seed."""
+        streamer = _Streamer(self._tokenizer, self._decode, write)
+        self._complete(self._encode([prompt]), index, streamer=streamer)
 
     def records(self, prompts: Sequence[str], batch_size: int) -> Iterator[dict[str, str]]:
         """Yield one record for each completion, in order."""

@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,8 +18,11 @@ from normfast.decoding.batch import Batch
 from normfast.decoding.beam_loop import BeamStrategy
 from normfast.decoding.decoder import Decoder
 from normfast.decoding.general import GeneralBatch, PaddedRows
+from normfast.decoding.prefixes import Frozen
 from normfast.decoding.seq2seq import Seq2SeqBatch
 from normfast.hf import support
+from normfast.hf.drafting import Drafting
+from normfast.hf.inputs import CausalInputs, find_cache
 from normfast.hf.job import Job
 from normfast.hf.loops import run_beams, run_sampling
 from normfast.hf.per_row import PerRow
@@ -40,26 +43,30 @@ def _setting(model: Any, arguments: Mapping[str, Any], name: str) -> Any:
     return getattr(model.generation_config, name, None) if given is None else given
 
 
-def _start(
+def _start_seq2seq(
     decoder: Decoder, config: Any, ids: Tensor, inputs: dict[str, Any]
-) -> tuple[Batch, Tensor]:
-    """Return the batch, and the [R, T] mask of its prompts or sources if it is packed."""
-    if decoder.packed is None:
-        rows = PaddedRows(torch.arange(len(ids), device=ids.device), ids, config, inputs)
-        return GeneralBatch(decoder.model, [rows]), torch.ones_like(ids)
-    # transformers has copied each prompt for its samples or beams. A packed batch reads it once.
-    copies, new = (
+) -> tuple[Batch, Callable[[], Any]]:
+    """Return the batch, and the function that gives its cache afterwards."""
+    assert decoder.packed is not None
+    # transformers has copied each source for its samples or beams. The batch reads it once.
+    copies, states = (
         max(config.num_beams, config.num_return_sequences),
-        config.max_length - ids.shape[1],
+        inputs["encoder_outputs"][0],
     )
-    read = inputs.get("encoder_outputs", [ids])[0]
     mask = inputs.get("attention_mask")
-    mask = read.new_ones(read.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
-    ids, shown = ids[::copies], mask[::copies]
-    if decoder.model.config.is_encoder_decoder:
-        return Seq2SeqBatch(decoder.packed, ids, read[::copies], shown, copies, new), mask
-    prompts = [row[seen].tolist() for row, seen in zip(ids.cpu(), shown.cpu(), strict=True)]
-    return decoder.start(prompts, copies, new), mask
+    mask = states.new_ones(states.shape[:2], dtype=torch.bool) if mask is None else mask.bool()
+    new = config.max_length - ids.shape[1]
+    batch = Seq2SeqBatch(
+        decoder.packed, ids[::copies], states[::copies], mask[::copies], copies, new
+    )
+    return batch, partial(batch.export_cache, mask)
+
+
+class Plan(NamedTuple):
+    """How a call will run."""
+
+    way: Way
+    no_drafts: str | None  # why it will have none, if it asks for some
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +76,9 @@ class CustomLoop:
     per_row: PerRow
     streamer: Any
     given_processors: list[Any]
-    unpackable: list[str]  # reasons against the packed way
+    passes_cache: bool
+    drafting: Drafting | None
+    frozen: Frozen | None
     home: torch.device  # of the inputs, and so of the results
     strategy: BeamStrategy | None
     dry_run: bool
@@ -86,10 +95,9 @@ class CustomLoop:
         config, ids = generation_config, input_ids.long()
         support.refuse(support.unsupported_mode_reasons(config))
         seeds, settings = self.per_row.expand(config, ids)
-        unpackable = support.unpackable_input_reasons(model, config, ids, model_kwargs)
-        way: Way = choose_way(model, config.max_length - 1, [*self.unpackable, *unpackable])
+        plan, causal = self._plan(model, config, ids, model_kwargs)
         if self.dry_run:
-            return way
+            return plan
         job = Job(
             config=config,
             prompts=ids,
@@ -97,17 +105,54 @@ class CustomLoop:
             criteria=stopping_criteria,
             seeds=seeds,
             streamer=self.streamer,
+            fills_cache=self.passes_cache,
         )
-        batch, mask = _start(Decoder(model, way), config, ids, model_kwargs)
+        batch, export_cache = self._start(model, plan, job, causal, model_kwargs)
         if self.strategy is None and config.num_beams == 1:
             fields = run_sampling(job, batch)
         else:
             fields = run_beams(job, batch, self.strategy)
+        cache = export_cache() if job.keeps_rows else None
         if not job.detailed:
             return fields["sequences"].to(self.home)
-        return job.output(
-            fields, batch.export_cache(mask), model.config.is_encoder_decoder, self.home
-        )
+        return job.output(fields, cache, model.config.is_encoder_decoder, self.home)
+
+    def _plan(
+        self, model: Any, config: Any, ids: Tensor, inputs: dict[str, Any]
+    ) -> tuple[Plan, CausalInputs | None]:
+        reasons = list(support.unpackable_input_reasons(model, config, inputs))
+        causal, longest = None, config.max_length - 1
+        if model.config.is_encoder_decoder:
+            reasons += support.unpackable_source_reasons(config, inputs, self.passes_cache)
+        else:
+            causal = CausalInputs(model, config, ids, inputs, self.passes_cache)
+            reasons, longest = reasons + causal.reasons, causal.longest
+        way = choose_way(model, longest, reasons)
+        if self.drafting is None:
+            return Plan(way, None), causal
+        if self.strategy is not None:
+            return Plan(way, "a search with critics has none"), causal
+        return Plan(way, self.drafting.reason_against(config, way, causal)), causal
+
+    def _start(
+        self, model: Any, plan: Plan, job: Job, causal: CausalInputs | None, inputs: dict[str, Any]
+    ) -> tuple[Batch, Callable[[], Any]]:
+        """Return the batch, and the function that gives its cache afterwards."""
+        decoder, ids = Decoder(model, plan.way), job.prompts
+        if decoder.packed is None:
+            if self.frozen is not None and plan.way.modified:
+                self.frozen.drop()
+            rows = PaddedRows(torch.arange(len(ids), device=ids.device), ids, job.config, inputs)
+            general = GeneralBatch(decoder.model, [rows])
+            return general, general.export_cache
+        if causal is None:
+            return _start_seq2seq(decoder, job.config, ids, inputs)
+        prefixes = None if self.frozen is None else self.frozen.prefixes(model)
+        batch = causal.start(decoder, job.keeps_rows, prefixes)
+        export_cache = partial(causal.hand_back, batch)
+        if self.drafting is None or plan.no_drafts:
+            return batch, export_cache
+        return self.drafting.start(model, job, causal, batch), export_cache
 
 
 def _with_stop_strings(arguments: dict[str, Any], stop_strings: Any) -> dict[str, Any]:
@@ -151,12 +196,15 @@ def generate_on_custom_loop(
     per_row: PerRow,
     strategy: BeamStrategy | None = None,
     dry_run: bool = False,
+    frozen: Frozen | None = None,
+    frozen_assistant: Frozen | None = None,
 ) -> Any:
     """Call `own_generate(**arguments)`, with normfast's loop in place of transformers'.
 
     Args:
         strategy: chooses the beams, in place of transformers' rule.
-        dry_run: generate nothing, and return the `Way` in which the call would run.
+        dry_run: generate nothing, and return the call's `Plan`.
+        frozen, frozen_assistant: what the model and its `assistant_model` keep between calls.
 
     Raises:
         Unsupported: only transformers' loop can serve the call. Nothing has been generated.
@@ -168,7 +216,9 @@ def generate_on_custom_loop(
         per_row=per_row,
         streamer=arguments.pop("streamer", None),
         given_processors=list(arguments.get("logits_processor") or []),
-        unpackable=list(support.unpackable_argument_reasons(arguments)),
+        passes_cache=find_cache(arguments) is not None,
+        drafting=Drafting.take(arguments, setting, frozen_assistant),
+        frozen=frozen,
         home=_move_inputs(model, arguments),
         strategy=strategy,
         dry_run=dry_run,

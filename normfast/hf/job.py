@@ -27,12 +27,18 @@ class Job:
     criteria: Any
     seeds: Tensor  # [R]
     streamer: Any
+    fills_cache: bool = False  # of the caller's
     scores: tuple[Tensor, ...] | None = field(init=False)
     logits: tuple[Tensor, ...] | None = field(init=False)
 
     def __post_init__(self) -> None:
-        # A finished row may leave the batch, unless its scores or its cache are returned.
         self.detailed = bool(self.config.return_dict_in_generate)
+        # A finished row may leave the batch, unless the caller will see its scores or its cache.
+        self.keeps_rows = self.detailed or self.fills_cache
+        self.truncation = {
+            name: value.to(self.seeds.device) if isinstance(value, Tensor) else value
+            for name, value in self.processors.truncation.items()
+        }
         self.scores = () if self.detailed and self.config.output_scores else None
         self.logits = () if self.detailed and self.config.output_logits else None
 

@@ -66,7 +66,8 @@ def run_sampling(job: Job, batch: Batch) -> dict[str, Tensor]:
         if failed:
             raise sampling_error(logits, int(drawn.argmin()), **own)
         any_padded = pads and goes_on < batch.size
-        return Move(tokens, going if any_padded and not job.detailed else None) if goes_on else None
+        retires = any_padded and not job.keeps_rows
+        return Move(tokens, going if retires else None) if goes_on else None
 
     if job.streamer is not None:
         job.streamer.put(sequences.cpu())
@@ -99,9 +100,9 @@ def run_beams(job: Job, batch: Batch, strategy: BeamStrategy | None) -> dict[str
 
     strategy = strategy or (SampledBeams if config.do_sample else BestBeams)(len(eos_ids))
     search_beams(
-        batch, search, strategy, score, lambda x: job.criteria(x, job.scores), not job.detailed
+        batch, search, strategy, score, lambda x: job.criteria(x, job.scores), not job.keeps_rows
     )
-    if job.detailed:  # for the cache that is returned
+    if job.keeps_rows:  # for the cache that the caller will see
         batch.reorder(search.running.origins[..., -1].flatten())
     scores, tokens, origins = (x.flatten(0, 1) for x in search.results(config.num_return_sequences))
     fields = {"sequences": tokens, "beam_indices": origins.int()}

@@ -106,6 +106,12 @@ class Processors:
         self._banned: dict[object, Tensor] = {}
         self.rest = hf.LogitsProcessorList(stages[count:])
 
+    @property
+    def truncation(self) -> dict[str, Any]:
+        """The settings of the last truncation among them, if any."""
+        stages = [stage for stage in self.rest if type(stage) is TruncationWarper]
+        return dict(stages[-1].settings) if stages else {}
+
     def pop_truncation(self) -> dict[str, Any]:
         """Take off a final truncation that the sampler can apply itself, and give its settings."""
         last = self.rest[-1] if self.rest else None

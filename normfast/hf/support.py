@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import GenerationMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
 
@@ -14,6 +12,7 @@ from normfast.ops import backend
 
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 _SETTINGS = ("token_healing", "low_memory", "output_attentions", "output_hidden_states")
+_OTHER_DRAFTS = ("speculation_type", "assistant_ensemble_weight")
 
 
 class Unsupported(Exception):
@@ -34,14 +33,18 @@ def unsupported_call_reasons(
         yield f"{type(inner).__name__} has a generate function of its own"
     if not backend.candidates(model.device):
         yield f"normfast has no kernels for {model.device.type}"
-    for name in ("custom_generate", "assistant_model"):
+    for name in ("custom_generate", "assistant_tokenizer"):
         if arguments.get(name) is not None:
             yield f"{name} was passed"
+    if (assistant := arguments.get("assistant_model")) is not None:
+        if len({x.config.get_text_config().vocab_size for x in (inner, assistant)}) > 1:
+            yield "the assistant_model has another vocabulary"
+        yield from (f"{name} is set" for name in _OTHER_DRAFTS if setting(name))
     if needs_synced_steps(inner, arguments.get("synced_gpus")):
         yield "synced_gpus is set, or is implied by DeepSpeed ZeRO-3 or FSDP"
     for name in filter(setting, _SETTINGS):
         yield f"{name} is set"
-    if setting("cache_implementation") not in (None, "dynamic", "hybrid"):
+    if setting("cache_implementation") not in (None, "dynamic", "hybrid", "static"):
         yield f"cache_implementation is {setting('cache_implementation')!r}"
     if arguments.get("streamer") is not None and (setting("num_beams") or 1) > 1:
         yield "a streamer was passed with num_beams"
@@ -53,40 +56,27 @@ def unsupported_mode_reasons(config: Any) -> Iterator[str]:
         yield f"normfast has no loop for {mode.replace('_', ' ')}"
 
 
-def unpackable_argument_reasons(arguments: Mapping[str, Any]) -> Iterator[str]:
-    """Yield the reasons against the packed way that no longer show once the call is prepared."""
-    for name in (*ALL_CACHE_NAMES, "encoder_outputs"):
-        if arguments.get(name) is not None:
-            yield f"{name} was passed"
-
-
-def unpackable_input_reasons(
-    model: Any, config: Any, ids: Tensor, inputs: Mapping[str, Any]
-) -> Iterator[str]:
-    """Yield each reason why the forward pass's `inputs`, as prepared, need the general way."""
+def unpackable_input_reasons(model: Any, config: Any, inputs: Mapping[str, Any]) -> Iterator[str]:
+    """Yield each of the prepared call's settings and inputs that the packed way does not know."""
     if config.is_assistant:
         yield "the model is drafting for another, which will cut its cache back"
-    if config.prefill_chunk_size:
-        yield "prefill_chunk_size is set"
-    known = {"attention_mask", "use_cache", "logits_to_keep", *ALL_CACHE_NAMES}
+    known = {"attention_mask", "use_cache", "logits_to_keep", "inputs_embeds", *ALL_CACHE_NAMES}
     known |= {"encoder_outputs" if model.config.is_encoder_decoder else "position_ids"}
     for name, value in inputs.items():
         if name == "decoder_attention_mask" and value is not None and value.all():
             continue
         if value is not None and name not in known:
             yield f"{name} was passed"
-    if not ids.numel():
-        yield "input_ids is empty"
-        return
-    mask = inputs.get("attention_mask")
-    if model.config.is_encoder_decoder:
-        shape = inputs["encoder_outputs"][0].shape[:2]
-        if mask is not None and not (mask.shape == shape and mask.any(1).all()):
-            yield "attention_mask does not fit the source, or hides all of one"
-        return
-    mask = torch.ones_like(ids) if mask is None else mask.long()
-    given = inputs.get("position_ids")
-    if mask.shape != ids.shape or (mask[:, -1] != 1).any() or (mask.diff() < 0).any():
-        yield "attention_mask is not left padding"
-    elif given is not None and ((given != mask.cumsum(1) - 1) & mask.bool()).any():
-        yield "position_ids do not count each row's tokens from 0"
+
+
+def unpackable_source_reasons(
+    config: Any, inputs: Mapping[str, Any], passes_cache: bool
+) -> Iterator[str]:
+    """Yield each further reason why an encoder-decoder's call needs the general way."""
+    if passes_cache:
+        yield "a cache was passed to an encoder-decoder"
+    if config.cache_implementation == "static" and config.return_dict_in_generate:
+        yield "an encoder-decoder's static cache is to be returned"
+    mask, shape = inputs.get("attention_mask"), inputs["encoder_outputs"][0].shape[:2]
+    if mask is not None and not (mask.shape == shape and mask.any(1).all()):
+        yield "attention_mask does not fit the source, or hides all of one"

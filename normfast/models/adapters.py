@@ -5,6 +5,7 @@ itself. Both kinds put the same layers in the model, so everything here works on
 """
 
 import copy
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -118,6 +119,17 @@ def scalings(model: Any) -> list[float]:
         for name in layer.active_adapters
         if name in layer.scaling
     ]
+
+
+def state(model: Any) -> Hashable:
+    """Return which adapters are active, merged or disabled in each layer, and their scalings."""
+    if not has_adapter(model):
+        return None
+    layers = (
+        (tuple(x.active_adapters), tuple(getattr(x, "merged_adapters", ())), x.disable_adapters)
+        for x in _layers(model)
+    )
+    return tuple(layers), tuple(scalings(model))
 
 
 def plain_loras(layer: Any) -> list[tuple[Tensor, Tensor, float]] | None:

@@ -7,6 +7,7 @@ checks that no other module of normfast uses such a name.
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -27,6 +28,26 @@ def hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global_{kind}") for kind in _HOOKS)
+
+
+def own_tensors(module: nn.Module) -> list[Tensor]:
+    """Return the parameters and buffers of `module` itself, faster than its public methods do."""
+    return [x for x in (*module._parameters.values(), *module._buffers.values()) if x is not None]
+
+
+def version(tensor: Tensor) -> int | None:
+    """Return how often the tensor has been written in place, if torch counts that."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def _storage_users(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def shares_storage(view: Tensor) -> bool:
+    """Whether another tensor has the memory of `view`, apart from a base with fewer dimensions."""
+    has_buffer = view._base is not None and view._base.dim() < view.dim()
+    return _storage_users(view) - has_buffer > _storage_users(torch.empty(1, device="cpu"))
 
 
 def copy_module(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module]) -> Any:
@@ -76,6 +97,11 @@ def needs_synced_steps(model: Any, synced_gpus: bool | None) -> bool:
         model, None, {}, synced_gpus, None, None
     )
     return bool(options.get("synced_gpus"))
+
+
+def dropped_mask_length(config: Any) -> int | None:
+    """Return the length of the attention mask, if `generate` dropped it for being all ones."""
+    return getattr(config, "_mask_length", None)
 
 
 def prefill(model: Any, ids: Tensor, config: Any, inputs: dict[str, Any]) -> Any:

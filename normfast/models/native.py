@@ -228,9 +228,9 @@ class NativeModel:
         return tables
 
     def embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """Return the fp32 [N, width] inputs of the first block."""
+        """Return the fp32 [N, width] inputs of the first block, from ids or from embeddings."""
         model, found = self._model, self._description
-        hidden: Tensor = self._embeddings(tokens).float()
+        hidden: Tensor = (tokens if tokens.dim() == 2 else self._embeddings(tokens)).float()
         if hidden.shape[1] != self.width:
             raise ValueError(f"the model's embeddings are not {self.width} wide, as its blocks are")
         if found.embedding_scale:

@@ -71,7 +71,10 @@ def placement(dtype: str, device: Device) -> tuple[torch.dtype | str, torch.devi
     """Return the dtype in which to load a model that is to run in one of `DTYPES`, and its device.
 
     A model for int4 stays in its stored dtype, since its fp32 form may not fit in memory.
+    So does one for "auto".
     """
+    if dtype == "auto":
+        return dtype, choose_device(device)
     require_choice("dtype", dtype, DTYPES)
     if dtype not in _BITS:
         return getattr(torch, dtype), choose_device(device)

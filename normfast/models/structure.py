@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from normfast.models import internals
 from normfast.models.families import family_of
 from normfast.models.modifications import is_unmodified, keeps_its_architecture
+from normfast.models.quantized_layers import QuantizedLinear
 from normfast.models.shallow_copy import replaced
 
 
@@ -64,6 +66,24 @@ def fixed_rotation_length(model: Any) -> float:
         elif "dynamic" in str(rope.get("rope_type")):
             limits.append(config.max_position_embeddings)
     return min(limits)
+
+
+def sliding_window(model: Any) -> float:
+    """Return the window of any layers that have one, or infinity."""
+    config = text_config(model)
+    is_used = getattr(config, "use_sliding_window", True)
+    return (getattr(config, "sliding_window", None) if is_used else None) or math.inf
+
+
+def weight_bytes(model: Any) -> int:
+    """Return about how many bytes of weights a decoding step reads."""
+    total = 0
+    for module in model.modules():
+        if isinstance(module, QuantizedLinear):
+            total += module.weight.packed.nbytes + module.weight.scales.nbytes
+        elif not isinstance(module, nn.Embedding):
+            total += sum(x.nbytes for x in internals.own_tensors(module))
+    return total
 
 
 def declares_bidirectional_attention(config: Any) -> bool:

@@ -93,7 +93,15 @@ class Buffers(NamedTuple):
 
 class RunBlocks(Protocol):
     def __call__(
-        self, hidden: Tensor, slots: Tensor, lengths: Tensor, counts: Tensor | None = None
+        self,
+        hidden: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+        counts: Tensor | None = None,
+        *,
+        positions: Tensor | None = None,
+        new_slots: Tensor | None = None,
+        every_token: bool = False,
     ) -> Tensor:
         """Run all the blocks on the last counts[r] tokens of each row, or on its last one.
 
@@ -101,6 +109,9 @@ class RunBlocks(Protocol):
             hidden: the tokens' fp32 [N, width] embeddings, row after row. It may be overwritten.
             slots: row r is the slots[r, :lengths[r]] of the cache, and the new tokens' keys and
                 values are written to the last of them.
+            positions: the [N] positions by which the tokens are rotated, if not their places.
+            new_slots: the [N] slots to which they are written, if not the last of their rows'.
+            every_token: return the [N, width] states of all the tokens.
 
         Returns:
             The fp32 [R, width] state of each row's last token, after the final norm.

@@ -141,8 +141,13 @@ def _blocks(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
     order = torch.randperm(900, generator=generator)
     slots = torch.stack([order.roll(-first)[:600] for first in (0, 600, 800)])
     lengths, counts = torch.tensor([590, 150, 1]), torch.tensor([2, 150, 1])
-    hidden = torch.randn(156, 42, generator=generator)
-    results = [run(hidden[:153], slots, lengths, counts), run(hidden[153:], slots, lengths + 1)]
+    hidden = torch.randn(162, 42, generator=generator).split([153, 3, 6])
+    elsewhere = {"positions": torch.arange(6) * 7, "new_slots": order[-6:]}
+    results = [
+        run(hidden[0], slots, lengths, counts),
+        run(hidden[1], slots, lengths + 1),
+        run(hidden[2], slots, lengths + 1, torch.tensor([3, 1, 2]), **elsewhere, every_token=True),
+    ]
     return [*results, *buffers.cache, buffers.kept]
 
 

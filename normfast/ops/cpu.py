@@ -162,11 +162,16 @@ class Cpu(Native):
         slots: Tensor,
         lengths: Tensor,
         counts: Tensor | None = None,
+        *,
+        positions: Tensor | None = None,
+        new_slots: Tensor | None = None,
+        every_token: bool = False,
     ) -> Tensor:
-        hidden, out = hidden.contiguous(), hidden.new_empty(len(lengths), hidden.shape[1])
-        indices = [dense(x) for x in (slots, lengths, counts)]
+        hidden = hidden.contiguous()
+        out = hidden.new_empty(len(hidden if every_token else lengths), hidden.shape[1])
+        indices = [dense(x) for x in (slots, lengths, counts, positions, new_slots)]
         self._kernels.blocks(
             *(bound, matrix(hidden), *map(address, indices), *slots.shape, out.data_ptr()),
-            torch.get_num_threads(),
+            *(every_token, torch.get_num_threads()),
         )
         return out

@@ -95,12 +95,17 @@ def run_blocks(
     slots: Tensor,
     lengths: Tensor,
     counts: Tensor | None = None,
+    *,
+    positions: Tensor | None = None,
+    new_slots: Tensor | None = None,
+    every_token: bool = False,
 ) -> Tensor:
     """Do what `RunBlocks` describes."""
     counts = torch.ones_like(lengths) if counts is None else counts
     places = torch.arange(slots.shape[1], device=slots.device).expand_as(slots)
     is_new = (places < lengths[:, None]) & (places >= (lengths - counts)[:, None])
-    positions, new_slots = places[is_new], slots[is_new]
+    positions = places[is_new] if positions is None else positions
+    new_slots = slots[is_new] if new_slots is None else new_slots
     rows = [row[:length] for row, length in zip(slots, lengths, strict=True)]
     for index, (layer, mlp, parallel, residual_scale) in enumerate(model.blocks):
         keys, values = buffers.cache[2 * index : 2 * index + 2]
@@ -113,4 +118,4 @@ def run_blocks(
         hidden = attended + residual_scale * _feed_forward(hidden if parallel else attended, mlp)
         if buffers.kept is not None and index + 1 == buffers.kept_blocks:
             buffers.kept[new_slots] = hidden.to(buffers.kept.dtype)
-    return _normalize(hidden[counts.cumsum(0) - 1], model.final_norm)
+    return _normalize(hidden if every_token else hidden[counts.cumsum(0) - 1], model.final_norm)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from normfast.decoding.language_model import frozen
-from normfast.decoding.packed import KEPT, PackedBatch
+from normfast.decoding.packed import KEPT
+from normfast.decoding.packed_batch import PackedBatch
 from normfast.distributed import ALONE, ProcessGroup
 from normfast.evaluation.comparison import Judged, Side, judge
 from normfast.evaluation.completer import Completer

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from normfast.decoding import attention
-from normfast.decoding.cache import PAGE, Cache
-from normfast.decoding.layouts import Extend, Span
+from normfast.decoding.cache import PAGE, PagedCache, Span
+from normfast.decoding.layouts import Extend
 from normfast.ops.reference import Scoring
 
 
@@ -59,7 +59,7 @@ def test_rows_keep_their_tokens_while_others_end_and_beams_change_parents(seed, 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("normfast.decoding.cache._SPARE_STEPS", 1)
         patch.setattr("normfast.decoding.cache._STATIC_STEPS", 1)
-        cache = Cache(prompts, beams, 10**6, torch.device("cpu"), static=static)
+        cache = PagedCache(prompts, beams, 10**6, torch.device("cpu"), static=static)
         expected, rows = [list(x) for x in prompts for _ in range(beams)], torch.arange(9)
         for _ in range(4 * PAGE):
             if not static and len(rows) > beams and torch.rand(()) < 0.05:

@@ -42,7 +42,7 @@ VARIANTS = [
 def calls(monkeypatch):
     """The number of tokens in each native call."""
     seen, run = [], Cpu._run_blocks
-    monkeypatch.setattr(Cpu, "_run_blocks", lambda *x: seen.append(len(x[2])) or run(*x))
+    monkeypatch.setattr(Cpu, "_run_blocks", lambda *x, **y: seen.append(len(x[2])) or run(*x, **y))
     return seen
 
 

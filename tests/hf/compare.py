@@ -7,8 +7,19 @@ from torch.testing import assert_close
 from transformers import GenerationMixin
 
 import normfast
+from normfast.models.families import FAMILIES
+from tests import tiny
 
 VOCAB = 24  # small, so that EOS ids and repeats are common
+CAUSAL = [x for x in tiny.PACKED if not FAMILIES[x].encoder_decoder]
+
+
+def small(architecture, dtype=torch.float32, **overrides):
+    return tiny.model(architecture, vocab_size=VOCAB, **overrides).to(dtype)
+
+
+def is_fast(model, **arguments):
+    return normfast.explain(model, **arguments).way in ("native", "packed")
 
 
 def prompts(model, lengths=(1, 7, 4), vocab=VOCAB, pad=0):

@@ -13,14 +13,10 @@ import normfast
 from normfast.decoding import cache, packed
 from normfast.decoding.seq2seq import cache_argument
 from tests import tiny
-from tests.hf.compare import VOCAB, assert_same, has_near_tie, prompts
+from tests.hf.compare import VOCAB, assert_same, has_near_tie, prompts, small
 
+small = functools.cache(small)
 MAIN = ["gpt2", "llama", "qwen2", "gpt_neox", "t5", "bart"]
-
-
-@functools.cache
-def small(architecture, dtype=torch.float32):
-    return tiny.model(architecture, vocab_size=VOCAB).to(dtype)
 
 
 @st.composite

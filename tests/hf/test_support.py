@@ -9,7 +9,6 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from torch.testing import assert_close
 
 import normfast
-from normfast.decoding.seq2seq import cache_argument
 from normfast.generation.generate import FallbackWarning
 from tests import tiny
 
@@ -52,16 +51,16 @@ GENERAL = {
     "train mode": (lambda: tiny.model().train(), {}),
     "prompt tuning": (prompt_tuned, {}),
     "q_proj has a hook": (with_lora, {"adapter_names": ["default", "__base__"]}),
-    "left padding": (tiny.model, {"attention_mask": torch.tensor([[1, 1, 0], [1, 0, 1]])}),
+    "sliding window": (
+        partial(tiny.model, "mistral"),
+        {"attention_mask": torch.tensor([[1, 1, 0], [1, 0, 1]])},
+    ),
     "position_ids": (tiny.model, {"position_ids": IDS}),
     "token_type_ids": (tiny.model, {"token_type_ids": IDS}),
-    "inputs_embeds": (tiny.model, {"inputs_embeds": torch.ones(2, 3, 32)}),
-    "prefill_chunk_size": (tiny.model, {"prefill_chunk_size": 2}),
 }
 HANDED_OVER = {
     "output_hidden_states": {"output_hidden_states": True},
-    "static": {"cache_implementation": "static"},
-    "assisted": {"input_ids": IDS[:1], "prompt_lookup_num_tokens": 2},
+    "output_attentions": {"output_attentions": True},
 }
 
 
@@ -90,19 +89,6 @@ def test_it_is_handed_over_with_one_warning_at_the_callers_line(reason, patched)
     places = [(x.filename, x.lineno) for x in caught if x.category is FallbackWarning]
     assert places == [(__file__, line)]
     assert_close(ours, expected)
-
-
-def test_a_users_cache_is_filled_and_continued_as_by_transformers():
-    model, caches, results = tiny.model("llama"), [], []
-    for generate in (normfast.generate, type(model).generate):
-        caches.append(transformers.DynamicCache())
-        ids = IDS
-        for _ in range(2):
-            ids = torch.cat([ids, IDS], 1)
-            ids = generate(model, ids, max_new_tokens=2, **{cache_argument(model): caches[-1]})
-        results.append(ids)
-    assert_close(*results)
-    assert_close(*map(list, caches))
 
 
 @pytest.mark.parametrize("how", ["given", "ZeRO-3"])

@@ -34,6 +34,9 @@ OWNERS = {
     **{f"_{kind}": torch.nn.Identity for kind in HOOKS},
     **{f"_global_{kind}": lambda: torch.nn.modules.module for kind in HOOKS},
     **dict.fromkeys(["_modules", "_buffers", "_parameters"], torch.nn.Identity),
+    **dict.fromkeys(["_version", "_base"], lambda: torch.empty(1)),
+    "_cdata": lambda: torch.empty(1).untyped_storage(),
+    "_storage_Use_Count": lambda: torch._C,
     "_compiled_call_impl": compiled_in_place,
     "_orig_mod": lambda: torch.compile(torch.nn.Identity()),
     "_python_dispatch": lambda: torch.utils,
@@ -91,5 +94,5 @@ def test_one_file_has_them_all_and_each_is_tested():
     own |= {"_reward", "_second_judge", "_type"}  # the ends of columns' names, and Parquet's key
     own = own.union(*(defined for _, defined in found.values()))
     foreign = {path: used - own for path, (used, _) in found.items() if used - own}
-    assert foreign.pop(Path(internals.__file__)) <= {*OWNERS, "_weight_conversions"}
+    assert foreign.pop(Path(internals.__file__)) <= {*OWNERS, "_weight_conversions", "_mask_length"}
     assert not foreign

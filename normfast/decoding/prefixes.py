@@ -1,0 +1,131 @@
+"""The keys and values that a frozen model keeps between calls, so that no prefix is read twice."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from normfast.decoding.cache import Cache, Span, States, extended
+from normfast.models.fingerprint import fingerprint
+
+CACHE_BYTES = 1 << 30
+_NODE_BYTES = 256  # what Python takes for a token's entry in the tree, rounded up
+_ROOT = -1
+
+_Node = tuple[int, int]  # the slot of the token before, and a token
+
+
+def _copy(sources: Sequence[States], at: Tensor, targets: Sequence[States], to: Tensor) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        for old, new in zip(source, target, strict=True):
+            new.index_copy_(0, to, old.index_select(0, at))
+
+
+class PrefixCache:
+    """A prefix tree with a slot for each token, within a `budget` of bytes. Threads may share it.
+
+    A token always counts as used after those that follow it, so the least recently used is a leaf.
+    Calls copy what they need, and so never wait for one another's slots.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self._budget, self._lock = budget, threading.Lock()
+        self._nodes: OrderedDict[_Node, int] = OrderedDict()  # to their slots
+        self._layers: list[States] = []
+
+    @property
+    def nbytes(self) -> int:
+        stored = sum(x.nbytes for layer in self._layers for x in layer)
+        return stored + _NODE_BYTES * len(self._nodes)
+
+    def _path(self, tokens: Iterable[int]) -> list[_Node]:
+        """Return the nodes of the longest known prefix, and mark them as used."""
+        path, slot = [], _ROOT
+        for token in tokens:
+            if (slot, token) not in self._nodes:
+                break
+            path.append((slot, token))
+            slot = self._nodes[slot, token]
+        for node in reversed(path):
+            self._nodes.move_to_end(node)
+        return path
+
+    def load(self, cache: Cache) -> None:
+        """Fill in what is known of the unread prompts, but for the last token of each."""
+        table, tokens = cache.table.cpu(), cache.tokens.cpu()
+        sources: list[int] = []
+        targets: list[int] = []
+        with self._lock:
+            for index, (row, start, end) in enumerate(cache.unread):
+                path = self._path(tokens[table[row, : end - 1]].tolist())
+                sources += [self._nodes[node] for node in path[start:]]
+                targets += table[row, start : len(path)].tolist()
+                cache.unread[index] = Span(row, max(start, len(path)), end)
+            if sources:
+                at, to = cache.table.new_tensor([sources, targets])
+                _copy(self._layers, at, cache.states(like=self._layers), to)
+
+    def store(self, cache: Cache, rows: Iterable[int]) -> None:
+        """Keep these rows as they are now, in place of what was used least recently."""
+        table, tokens, lengths = cache.table.cpu(), cache.tokens.cpu(), cache.lengths.tolist()
+        layers = cache.states()
+        capacity = self._budget // (_NODE_BYTES + sum(x[0].nbytes for xs in layers for x in xs))
+        with self._lock:
+            try:
+                sources: dict[int, int] = {}
+                for row in rows:
+                    slots = table[row, : min(lengths[row], capacity)]
+                    added = self._add(tokens[slots].tolist(), capacity)
+                    sources |= zip(added, slots[len(slots) - len(added) :].tolist(), strict=True)
+                if sources:
+                    self._grow(layers, capacity)
+                    to, at = cache.table.new_tensor([list(sources), list(sources.values())])
+                    _copy(layers, at, self._layers, to)
+            except BaseException:  # such as Ctrl-C, after which a node might lack its keys
+                self._nodes, self._layers = OrderedDict(), []
+                raise
+
+    def _add(self, tokens: list[int], capacity: int) -> list[int]:
+        """Add a row to the tree, and return the slots of its tokens that are new."""
+        path, nodes = self._path(tokens), self._nodes
+        slots = [nodes[path[-1]] if path else _ROOT]
+        for token in tokens[len(path) :]:
+            slot = len(nodes) if len(nodes) < capacity else nodes.popitem(last=False)[1]
+            nodes[slots[-1], token] = slot
+            slots.append(slot)
+        self._path(tokens)
+        return slots[1:]
+
+    @torch.inference_mode(False)  # a later call may run outside that mode
+    def _grow(self, like: Sequence[States], capacity: int) -> None:
+        if not self._layers:
+            self._layers = [tuple(x.new_empty(0, *x.shape[1:]) for x in layer) for layer in like]
+        if len(self._layers[0][0]) < len(self._nodes):
+            size = min(2 * len(self._nodes), capacity)
+            for index, layer in enumerate(self._layers):
+                self._layers[index] = tuple(extended(x, 0, size) for x in layer)
+
+
+class Frozen:
+    """What a frozen model keeps between calls. A copy of the model starts with nothing kept."""
+
+    def __init__(self, cache_bytes: int) -> None:
+        self.cache_bytes, self._lock = cache_bytes, threading.Lock()
+        self._kept: tuple[Hashable, PrefixCache] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Frozen, (self.cache_bytes,)
+
+    def drop(self) -> None:
+        self._kept = None
+
+    def prefixes(self, model: Any) -> PrefixCache:
+        """Return the model's prefix cache, or a new one if the model has visibly changed."""
+        state = fingerprint(model)
+        with self._lock:
+            if (kept := self._kept) is None or kept[0] != state:
+                kept = self._kept = state, PrefixCache(self.cache_bytes)
+            return kept[1]

@@ -1,0 +1,44 @@
+"""Going on from one of transformers' caches, and leaving it as transformers would."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from normfast.decoding.cache import States
+
+_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+
+
+def unpackable_cache_reasons(model: Any, cache: Any, rows: int) -> Iterator[str]:
+    """Yield each reason why only the model's own forward pass can go on from a caller's cache."""
+    if type(cache) is not DynamicCache or any(type(x) not in _LAYERS for x in cache.layers):
+        yield f"the {type(cache).__name__} that was passed is not a plain DynamicCache"
+    elif cache.offloading or any(getattr(x, "record_past", False) for x in cache.layers):
+        yield "the cache that was passed is offloaded, or records its past"
+    elif past := cache.get_seq_length():
+        lengths = [layer.get_seq_length() for layer in cache.layers]
+        wanted = rows, model.dtype, model.device
+        if lengths != [past] * model.config.num_hidden_layers or any(
+            (len(x), x.dtype, x.device) != wanted for layer in history(cache) for x in layer
+        ):
+            yield "the cache that was passed differs from the call in layers, rows, dtype or device"
+
+
+def history(cache: Any) -> list[States]:
+    return [(layer.keys, layer.values) for layer in cache.layers if layer.get_seq_length()]
+
+
+def hand_back(cache: Any, layers: Sequence[States]) -> None:
+    """Make `cache` hold these keys and values of all the columns. A static one takes a copy."""
+    for index, (keys, values) in enumerate(layers):
+        if type(cache) is not DynamicCache:
+            cache.update(keys, values, index)
+            continue
+        if index == len(cache.layers) or not cache.layers[index].is_initialized:
+            cache.update(keys[:, :, :0], values[:, :, :0], index)
+        layer, first = cache.layers[index], 0
+        if layer.is_sliding:
+            layer.cumulative_length, first = keys.shape[2], 1 - layer.sliding_window
+        layer.keys, layer.values = keys[:, :, first:], values[:, :, first:]
