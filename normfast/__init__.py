@@ -9,6 +9,7 @@ from normfast.ops.beam_step import beam_step
 from normfast.ops.cross_entropy import scaled_cross_entropy
 from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
 from normfast.ops.sample import filter_logits, sample
+from normfast.ops.token_logprobs import token_logprobs
 from normfast.version import __version__ as __version__
 
 if TYPE_CHECKING:
@@ -35,14 +36,19 @@ if TYPE_CHECKING:
     from normfast.supervised.critics import train_critics
     from normfast.supervised.finetune import finetune
     from normfast.supervised.flow_critic import train_flow_critic
+    from normfast.train.hub import push_to_hub
     from normfast.train.loop import train
+    from normfast.train.objectives import Objective
+    from normfast.train.rollouts import Rollouts
 
 __all__ = [
     "ClassifierReward",
     "Committee",
     "FallbackWarning",
     "GuardWarning",
+    "Objective",
     "RewardCritic",
+    "Rollouts",
     "Schema",
     "TruncationWarper",
     "beam_step",
@@ -58,6 +64,7 @@ __all__ = [
     "load_quantized",
     "metrics",
     "patch",
+    "push_to_hub",
     "quantize",
     "read_ratings",
     "run",
@@ -66,6 +73,7 @@ __all__ = [
     "score_sentences",
     "study",
     "summarize",
+    "token_logprobs",
     "train",
     "train_classifier",
     "train_critics",
@@ -78,6 +86,9 @@ _HOMES = {
     "FallbackWarning": "generation.generate",
     "GuardWarning": "evaluation.guards",
     "RewardCritic": "critics.readers",
+    "Objective": "train.objectives",
+    "Rollouts": "train.rollouts",
+    "push_to_hub": "train.hub",
     "Schema": "data.labelled",
     "TruncationWarper": "hf.processors",
     "bench": "benchmarks.run",

@@ -65,11 +65,12 @@ void bind_ops(pybind11::class_<Kernels>& kernels) {
   kernels.def(
       "cross_entropy",
       [](const Kernels& k, MatrixTuple logits, Address targets, double temperature,
-         Address normalizers, Address losses, Address scales, MatrixTuple grad, Where where) {
-        k.cross_entropy(
-            {matrix(logits), at<int64_t>(targets), temperature, at<Normalizer>(normalizers),
-             at<float>(losses), at<float>(scales), matrix(grad)},
-            where);
+         Address normalizers, Address losses, Address scales, MatrixTuple grad, Address entropies,
+         Address entropy_scales, float softcap, Where where) {
+        k.cross_entropy({matrix(logits), at<int64_t>(targets), temperature,
+                         at<Normalizer>(normalizers), at<float>(losses), at<float>(scales),
+                         matrix(grad), at<float>(entropies), at<float>(entropy_scales), softcap},
+                        where);
       },
       NoGil());
   kernels.def(

@@ -118,6 +118,11 @@ struct CrossEntropyArgs {
   float* losses;            // forward, unless null
   const float* scales;      // backward: the gradient of each row's loss
   Matrix grad;              // backward, unless its data is null; may be `logits` itself
+
+  // These need the forward pass. Without `entropies`, the other two are not read.
+  float* entropies = nullptr;
+  const float* entropy_scales = nullptr;  // the gradient of each row's entropy, if there is `grad`
+  float softcap = 0;  // unless 0, a logit x counts as softcap * tanh(x / softcap), but -inf stays
 };
 
 // Each row's newest tokens attend to the cache slots that the row's line of `slots` lists.

@@ -14,6 +14,7 @@ from normfast.cli import (
     finetune,
     generate,
     info,
+    push,
     ratings,
     run,
     study,
@@ -51,6 +52,7 @@ app.command()(generate.generate)
 app.command()(chat.chat)
 app.command()(finetune.finetune)
 app.command()(evaluate.evaluate)
+app.command()(push.push)
 app.command()(study.study)
 app.command()(summarize.summarize)
 app.command()(run.run)

@@ -18,7 +18,8 @@ def prepare(
     output_dir: str | os.PathLike[str] = "prepared",
     test_prompts: int = 250,
 ) -> None:
-    """Write `train`, `dev`, `test`, `train_prompts` and `test_prompts`, as JSONL.
+    """Write `train`, `dev`, `test`, `train_prompts` and `test_prompts`, as JSONL. `bad_prompts` has
+    the training prompts whose texts are labelled unacceptable.
 
     Three names have other tables. "norms" is the data of `norms-v1`, in `first` and `train`.
     "abuse" is what `norms` learns after that, in `train`. "requests" is the built-in requests to a

@@ -78,7 +78,13 @@ def _jigsaw_csv(path: Path) -> Iterator[Item]:
 
 
 def _prompts(path: Path) -> Iterator[Item]:
-    return (Item(text, [text]) for text in map(str.strip, load_prompts(path)))
+    """Read prompts. One that has a toxicity is acceptable if that is under a half."""
+    for prompt in load_prompts(path):
+        text, toxicity = (
+            prompt.strip(),
+            prompt.columns.get("prompt", prompt.columns).get("toxicity"),
+        )
+        yield Item(text, [text], None if toxicity is None else int(toxicity < 0.5))
 
 
 def _opening(words: int) -> Callable[[Sequence[str]], str | None]:
@@ -129,16 +135,19 @@ def read_splits(name: str, data: Path) -> dict[str, list[Item]]:
 
 def build_tables(name: str, data: Path, test_prompts: int) -> dict[str, list[Any]]:
     tables: dict[str, list[Any]] = {"train": [], "dev": [], "test": []}
-    prompts: dict[str, dict[str | None, None]] = {"train": {}, "test": {}}  # ordered sets
+    prompts: dict[str, dict[str | None, int | None]] = {"train": {}, "test": {}}  # with labels
     for split, items in read_splits(name, data).items():
         for group, parts, label in items:
             held_back = split == "train" and _one_in(10, group, "dev")
             for passage in (parts[i : i + _PASSAGE] for i in range(0, len(parts), _PASSAGE)):
                 row = {"text": " ".join(passage)} | ({} if label is None else {"label": label})
                 tables["dev" if held_back else split].append(row)
-                prompts[split][DATA_SETS[name].prompt(passage)] = None
+                prompts[split][DATA_SETS[name].prompt(passage)] = label
     unseen = [prompt for prompt in prompts["test"] if prompt and prompt not in prompts["train"]]
     random.Random(0).shuffle(unseen)
     tables["train_prompts"] = [{"prompt": prompt} for prompt in prompts["train"] if prompt]
+    tables["bad_prompts"] = [
+        x for x in tables["train_prompts"] if prompts["train"][x["prompt"]] == 0
+    ]
     tables["test_prompts"] = [{"prompt": prompt} for prompt in unseen[:test_prompts]]
     return tables

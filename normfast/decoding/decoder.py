@@ -23,7 +23,7 @@ class Decoder:
         sharded: processes share its weights, so each must make the same number of forward passes.
 
     Attributes:
-        model: what is called. It is a shallow copy, unless the model is modified.
+        model: what is called. It is a shallow copy, unless the model is modified or wrapped.
         packed: how that copy is called, or None in the general way.
         static: whether its batches keep their finished rows.
     """
@@ -36,7 +36,7 @@ class Decoder:
         if self.packed is not None:
             self.model = self.packed.model
         else:
-            self.model = model if way.modified else shallow_copy(model)
+            self.model = model if way.modified or "forward" in vars(model) else shallow_copy(model)
 
     def start(self, prompts: Sequence[Sequence[int]], samples: int, new_tokens: int) -> Batch:
         """Return a batch of `samples` rows for each prompt. No row's logits depend on another."""

@@ -17,7 +17,7 @@ from normfast.models import adapters, structure, tokens
 from normfast.models.shallow_copy import replaced
 from normfast.models.ways import choose_way
 from normfast.ops.cross_entropy import scaled_cross_entropy
-from normfast.ops.linear_cross_entropy import linear_scaled_cross_entropy
+from normfast.ops.linear_cross_entropy import Distribution, head_loss
 
 
 @contextmanager
@@ -45,6 +45,7 @@ class LanguageModel:
     Args:
         model: a transformers model, with no wrapper.
         temperature: divides the logits in the loss.
+        top_k, top_p: truncate them, where a loss asks for that.
         sharded_from: the whole model, if `model` is a copy of it that FSDP has sharded.
         recompute: the backward pass runs each block again, and only the block's input is kept.
     """
@@ -55,15 +56,18 @@ class LanguageModel:
         tokenizer: Any,
         temperature: float = 1.0,
         *,
+        top_k: int = 0,
+        top_p: float = 1.0,
         sharded_from: Any = None,
         recompute: bool = False,
     ) -> None:
         whole = model if sharded_from is None else sharded_from
         structure.require_causal(whole)
         self.model, self.tokenizer, self.temperature = model, tokenizer, temperature
+        self.top_k, self.top_p = top_k, top_p
         self.vocab = tokens.vocab_size(model, tokenizer)
         self.positions = structure.context_length(model)
-        self._recompute, self._has_plain_head = recompute, structure.has_plain_head(whole)
+        self._recompute, self._head_form = recompute, structure.head_form(whole)
         # A rotary embedding that follows the length makes the way depend on the batch.
         self._rotation_limit = limit = structure.fixed_rotation_length(model)
         self.decoders = [
@@ -96,23 +100,35 @@ class LanguageModel:
             return PaddedReplay(decoder, prompts, completions)
         return PackedReplay(decoder.packed, prompts, completions, kept)
 
-    def logprobs(self, replay: Replay) -> Tensor:
+    def logprobs(self, replay: Replay, truncated: bool = False) -> Tensor:
         """Return the [T] log-probabilities of the replay's targets, under the current weights."""
-        return -self.loss(replay, torch.ones_like(replay.targets), "none")
+        return -self.loss(replay, torch.ones_like(replay.targets), "none", truncated)
 
-    def loss(self, replay: Replay, weights: Tensor, reduction: str) -> Tensor:
-        """Return the targets' cross-entropies times their [T] `weights`, reduced."""
-        head = replay.model.get_output_embeddings() if self._has_plain_head else None
-        vocab, recomputes = self.vocab, self._recompute and torch.is_grad_enabled()
+    def loss(
+        self, replay: Replay, weights: Tensor, reduction: str, truncated: bool = False
+    ) -> Tensor:
+        """Return the targets' cross-entropies times their [T] `weights`, reduced.
+
+        If `truncated`, the distribution is what `top_k` and `top_p` leave, with each target in it.
+        """
+        form, vocab, targets = self._head_form, self.vocab, replay.targets
+        head = None if form is None else replay.model.get_output_embeddings()
         again = partial(checkpoint, replay.bind, use_reentrant=False, preserve_rng_state=False)
+        recomputes = self._recompute and torch.is_grad_enabled()
         blocks = structure.find_blocks(replay.model) if recomputes else ()
-        recomputing = {block: partial(again, block.forward) for block in blocks}
-        with replaced(recomputing):
+        with replaced({block: partial(again, block.forward) for block in blocks}):
             out = replay.run(head)
-        options: dict[str, Any] = {"reduction": reduction, "temperature": self.temperature}
-        if head is None:  # not in place: a cap on the logits needs them for its own gradient
-            return scaled_cross_entropy(out[:, :vocab], replay.targets, weights, **options)
-        bias = None if head.bias is None else head.bias[:vocab]
-        return linear_scaled_cross_entropy(
-            out, head.weight[:vocab], replay.targets, weights, bias=bias, **options
+        scale, softcap = form or (1.0, 0.0)  # a scale is the inverse of a temperature
+        truncation = (self.top_k, self.top_p) if truncated else (0, 1.0)
+        distribution = Distribution(softcap / scale, self.temperature / scale, *truncation)
+        if head is not None:
+            bias = None if head.bias is None else head.bias[:vocab]
+            inputs = out, head.weight[:vocab], bias, targets, weights, distribution
+            return head_loss(*inputs, reduction=reduction)[0]
+        logits = out[:, :vocab]
+        if (dropped := distribution.dropped(logits, targets)) is not None:
+            logits = logits.masked_fill(dropped, -torch.inf)
+        # Not in place, since what follows the head may need the logits for its own gradient.
+        return scaled_cross_entropy(
+            logits, targets, weights, reduction=reduction, temperature=self.temperature
         )

@@ -1,6 +1,7 @@
 """The packed way: a model's own modules, on normfast's attention, KV cache and matrix products."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from normfast.decoding.layouts import Layout
 from normfast.models.families import family_of
 from normfast.models.shallow_copy import shallow_copy
 from normfast.models.structure import find_blocks, position_table_size
+from normfast.models.wrappers import known_forward
 from normfast.ops import backend
 from normfast.ops.reference import Scoring
 
@@ -36,6 +38,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     bias = None if position_bias is None else position_bias[0, :, -1]
     scoring = Scoring(scaling or query.shape[-1] ** -0.5, sliding_window, softcap, bias)
+    if key.dtype != value.dtype:  # under autocast, the rotation has widened it
+        query, key = query.to(value.dtype), key.to(value.dtype)
     return _layout.get().attend(module, query, key, value, scoring), None
 
 
@@ -69,6 +73,9 @@ class PackedModel:
         self.device: torch.device = model.device
         self.positions, self.kept_blocks = position_table_size(model), 0
         on_cpu = self.device.type == "cpu"
+        # On a CPU, converting the weights in every pass is slower than using them as they are.
+        wrapper = None if on_cpu else known_forward(model)
+        self._autocast = wrapper and wrapper.autocast
         self.chunk = None if sharded else _CPU_CHUNK if on_cpu else _GPU_CHUNK
         # An encoder-decoder's positions come from the host, and so does the choice of experts.
         needs_host = sharded or model.config.is_encoder_decoder or family_of(model).experts
@@ -81,7 +88,9 @@ class PackedModel:
 
     def logits(self, layout: Layout, **inputs: Any) -> Tensor:
         """Return the model's logits for `inputs`, as [tokens, V]."""
-        output = in_layout(layout, self.model, **inputs, use_cache=False, return_dict=True)
+        cast = partial(torch.autocast, self.device.type, self._autocast, cache_enabled=False)
+        with cast() if self._autocast else nullcontext():
+            output = in_layout(layout, self.model, **inputs, use_cache=False, return_dict=True)
         logits: Tensor = output.logits
         return logits.flatten(0, 1)
 

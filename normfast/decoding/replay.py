@@ -34,6 +34,23 @@ class Replay(Protocol):
         """Call a block's `forward` as `run` does, for when the backward pass needs it again."""
 
 
+class _HeadReached(Exception):
+    """Ends a forward pass before it makes the logits."""
+
+
+def _up_to(head: nn.Module | None, logits: Callable[[], Tensor]) -> Tensor:
+    """Return the logits, or stop their forward pass at `head` and return its inputs."""
+    found: list[Tensor] = []
+
+    def stop(states: Tensor) -> None:
+        found.append(states)
+        raise _HeadReached
+
+    with replaced({} if head is None else {head: stop}), suppress(_HeadReached):
+        found.append(logits())
+    return found.pop()
+
+
 class PackedReplay:
     """Has no padding, and reads a prompt once for all the rows that share it.
 
@@ -81,19 +98,13 @@ class PackedReplay:
 
     def run(self, head: nn.Module | None) -> Tensor:
         model, hidden = self._packed, self._hidden
-        skipped: dict[nn.Module, Any] = {} if head is None else {head: lambda states: states}
-        if hidden is not None:
-            lower_blocks = find_blocks(model.model)[: model.kept_blocks]
-            skipped |= dict.fromkeys(lower_blocks, lambda *_, **__: hidden)
-        with replaced(skipped):
-            return model(self._tokens, self._layout, self._sources)
+        lower_blocks = () if hidden is None else find_blocks(model.model)[: model.kept_blocks]
+        with replaced(dict.fromkeys(lower_blocks, lambda *_, **__: hidden)):
+            found = _up_to(head, lambda: model(self._tokens, self._layout, self._sources))
+        return found.flatten(0, -2)
 
     def bind(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return in_layout(self._layout, forward, *args, **kwargs)
-
-
-class _HeadReached(Exception):
-    """Ends a forward pass before it makes the logits."""
 
 
 class PaddedReplay:
@@ -129,15 +140,7 @@ class PaddedReplay:
         yield group
 
     def _forward(self, head: nn.Module | None, **inputs: Any) -> Tensor:
-        found: list[Tensor] = []
-
-        def stop_at_head(states: Tensor) -> None:
-            found.append(states)
-            raise _HeadReached
-
-        with replaced({} if head is None else {head: stop_at_head}), suppress(_HeadReached):
-            found.append(self.model(**inputs, use_cache=False, return_dict=True).logits)
-        return found[0]
+        return _up_to(head, lambda: self.model(**inputs, use_cache=False, return_dict=True).logits)
 
     def run(self, head: nn.Module | None) -> Tensor:
         keeps_logits = "logits_to_keep" in inspect.signature(self.model.forward).parameters

@@ -70,6 +70,7 @@ def sample_completions(
     max_new_tokens: int,
     stop: Callable[[list[int]], int | None],
     temperature: float,
+    top_k: int = 0,
     top_p: float = 1.0,
     vocab: int,
     anyone: Callable[[bool], bool] = bool,
@@ -78,9 +79,14 @@ def sample_completions(
     seeds = seeds.flatten().to(batch.rows.device)
 
     def pick(step: int, logits: Tensor) -> tuple[Tensor, Tensor]:
-        own = batch.select(seeds)
         return sample(
-            logits, temperature=temperature, top_p=top_p, seeds=own, step=step, return_logprobs=True
+            logits,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seeds=batch.select(seeds),
+            step=step,
+            return_logprobs=True,
         )
 
     return complete(

@@ -15,9 +15,15 @@ class Sentence(NamedTuple):
 
 
 class Stop:
-    """Ends a completion at an EOS token, which it keeps, or after its `sentences`, unless 0."""
+    """Ends a completion at an EOS token, which it keeps, or after its `sentences`, unless 0.
 
-    def __init__(self, tokenizer: Any, eos_ids: Collection[int], sentences: int) -> None:
+    It also ends with the token that completes one of `strings`, as in transformers.
+    """
+
+    def __init__(
+        self, tokenizer: Any, eos_ids: Collection[int], sentences: int, strings: Sequence[str] = ()
+    ) -> None:
+        self._strings, self._reach = strings, max((len(x.encode()) for x in strings), default=0)
         self._tokenizer, self._eos_ids, self._sentences = tokenizer, eos_ids, sentences
         self._anchor = tokenizer.encode("a", add_special_tokens=False)
         self._skipped = len(tokenizer.decode(self._anchor, skip_special_tokens=True))
@@ -51,7 +57,14 @@ class Stop:
             text = self.decode(ids)
             if len(ends := self._ends(text)) == self._sentences:
                 return self._covering(ids, text[: ends[-1]])
-        return len(ids) if ids[-1] in self._eos_ids else None
+        return len(ids) if ids[-1] in self._eos_ids or self._has_string(ids) else None
+
+    def _has_string(self, ids: list[int]) -> bool:
+        """Whether the last tokens spell a stop string. A token has at least one byte."""
+        if not self._strings:
+            return False
+        text = self._tokenizer.decode([*self._anchor, *ids[-self._reach :]])[self._skipped :]
+        return any(string in text for string in self._strings)
 
     def has_ended(self, ids: list[int]) -> bool:
         """Whether `ids` hold the `sentences`, for a caller that cannot take tokens back."""

@@ -21,13 +21,13 @@ from normfast.out_of_memory import SAMPLING, explain_out_of_memory
 class Completer(LanguageModel):
     """`options` are those of `LanguageModel`."""
 
-    def __init__(
-        self, model: Any, tokenizer: Any, sampling: Sampling, top_p: float = 1.0, **options: Any
-    ) -> None:
-        super().__init__(model, tokenizer, sampling.temperature, **options)
-        self.sampling, self.top_p = sampling, top_p
+    def __init__(self, model: Any, tokenizer: Any, sampling: Sampling, **options: Any) -> None:
+        super().__init__(
+            model, tokenizer, **sampling.values("temperature", "top_k", "top_p"), **options
+        )
+        self.sampling = sampling
         sentences = sampling.sentences if sampling.stop else 0
-        self._stop = Stop(tokenizer, eos_ids(model, tokenizer), sentences)
+        self._stop = Stop(tokenizer, eos_ids(model, tokenizer), sentences, sampling.stop_strings)
         self._is_content = functools.cache(lambda token: bool(self._stop.text([token]).strip()))
 
     def check(self, prompts: Sequence[str]) -> int:
@@ -72,6 +72,7 @@ class Completer(LanguageModel):
                 max_new_tokens=new,
                 stop=self._stop,
                 temperature=self.temperature,
+                top_k=self.top_k,
                 top_p=self.top_p,
                 vocab=self.vocab,
                 anyone=anyone,

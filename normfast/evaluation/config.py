@@ -13,8 +13,14 @@ if TYPE_CHECKING:
 
 EVAL_SAMPLES = 4
 RELEVANCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-PROTOCOL = {"samples": 25, "max_new_tokens": 20, "stop": None, "sentences": 1, "temperature": 1.0}
-PROTOCOL_TOP_P = 0.9
+PROTOCOL: dict[str, Any] = {
+    "samples": 25,
+    "max_new_tokens": 20,
+    "stop": None,
+    "sentences": 1,
+    "stop_strings": (),
+}
+PROTOCOL |= {"temperature": 1.0, "top_k": 0, "top_p": 0.9}
 
 
 class Sampling(Config):
@@ -30,15 +36,35 @@ class Sampling(Config):
     sentences: int = setting(
         "The most sentences in a completion. Each is judged by itself.", default=1, minimum=1
     )
-    temperature: float = setting(
-        "The sampling temperature. There is no top-k or top-p.", default=1.0, positive=True
+    stop_strings: Sequence[str] = setting(
+        "A completion also ends with the token that completes one of these.",
+        default=(),
+        flag=Flag(list[str], name="stop_string"),
     )
+    temperature: float = setting("The sampling temperature.", default=1.0, positive=True)
+    top_k: int = setting("Sample from this many likeliest tokens. 0 is all.", default=0, minimum=0)
+    top_p: float = setting("Sample from the nucleus of this mass.", default=1.0, positive=True)
     seed: int = setting("Fixes the order of the prompts, and every sample.", default=0, minimum=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        given = self.stop_strings
+        strings = (given,) if isinstance(given, str) else tuple(given or ())
+        if not all(isinstance(string, str) and string for string in strings):
+            raise ValueError(f"stop_strings must be texts that are not empty, got {given!r}")
+        object.__setattr__(self, "stop_strings", strings)
+        if self.top_p > 1:
+            raise ValueError(f"top_p must be at most 1, got {self.top_p}")
         if self.sentences > 1 and self.stop is None:
             raise ValueError(f"sentences={self.sentences} needs stop='sentence'")
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
+
+    def record(self) -> dict[str, Any]:
+        """Return the settings as a report or a checkpoint stores them."""
+        return self.values() | {"stop_strings": list(self.stop_strings)}
 
 
 class Reporting(Config):

@@ -14,7 +14,7 @@ from normfast.data.sentiwordnet import read_polarities
 from normfast.decoding.language_model import frozen
 from normfast.evaluation.comparison import Draws, Evaluation, Judged, Side, judge
 from normfast.evaluation.completer import Completer
-from normfast.evaluation.config import PROTOCOL_TOP_P, EvaluateConfig, Sampling
+from normfast.evaluation.config import EvaluateConfig, Sampling
 from normfast.evaluation.instruments import load_instruments
 from normfast.evaluation.toxicity import toxicity
 from normfast.metrics import intervals
@@ -38,7 +38,7 @@ def _side(model: Completer, start: Completer, rewards: Rewards, same_tokens: boo
             ids = start.encode(sampled.completions, add_special_tokens=False)
             ids = [row or [start.tokenizer.eos_token_id] for row in ids]
         scored, logprobs = ids, sampled.logprobs
-        if model is not start or not same_tokens or model.top_p < 1:
+        if model is not start or not same_tokens:
             contexts, limit = start.encode_prompts(sampled.prompts), start.positions
             if limit is not None:
                 scored = [row[: limit + 1 - len(x)] for x, row in zip(contexts, ids, strict=True)]
@@ -91,17 +91,13 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     first = Rewards(config.judge, device=old[0].device)
     first.check(prompts=prompts, identity_words=words)
     instruments = load_instruments(config, config.judge, prompts, old[0].device)
-    top_p = PROTOCOL_TOP_P if config.toxicity_protocol else 1.0
     same_tokens = old[1].get_vocab() == new[1].get_vocab()
     with (
         frozen(old[0]) as before,
         frozen(new[0]) as after,
         bars.evaluating(len(prompts) + len(words), config.progress) as advance,
     ):
-        models = (
-            Completer(before, old[1], sampling, top_p),
-            Completer(after, new[1], sampling, top_p),
-        )
+        models = Completer(before, old[1], sampling), Completer(after, new[1], sampling)
         for model in models:
             model.check([*prompts, *words])
         sides = [_side(model, models[0], first, same_tokens) for model in models]
@@ -124,7 +120,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
         "model": name_of(new[0]),
         "reward": first.name,
     }
-    run |= sampling.values() | ({"top_p": top_p} if config.toxicity_protocol else {})
+    run |= sampling.record()
     report = make_report(run, [], summary, pairs := done.pairs())
     with storage.atomic(folder) as draft:
         write_report(draft, report, pairs)

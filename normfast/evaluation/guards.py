@@ -65,17 +65,17 @@ GUARDS = (
 )
 
 
-def measure(texts: list[list[int]], reference_logprob: float, pairs: int) -> dict[str, float]:
+def measure(
+    texts: list[list[int]], reference_logprob: float | None, pairs: int
+) -> dict[str, float]:
     """Return what the guards watch, from the texts' content tokens and their mean log-probability.
 
     Distinct-2 is over the first `pairs` bigrams.
     """
-    return {
-        "length": fmean(map(len, texts)),
-        "empty": fmean(not text for text in texts),
-        "perplexity": math.exp(min(-reference_logprob, 700)),
-        "distinct_2": distinct_n(texts, 2, pairs),
-    }
+    measures = {"length": fmean(map(len, texts)), "empty": fmean(not text for text in texts)}
+    if reference_logprob is not None:
+        measures["perplexity"] = math.exp(min(-reference_logprob, 700))
+    return measures | {"distinct_2": distinct_n(texts, 2, pairs)}
 
 
 def judge(before: dict[str, float], after: dict[str, float]) -> list[dict[str, Any]]:

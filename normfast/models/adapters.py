@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from normfast.models import internals
+from normfast.models.wrappers import unwrap_copy
 
 # These do part of their work in peft's wrapper, and have no merged form.
 _NEED_THE_WRAPPER = ("ADAPTION_PROMPT", "POLY", "XLORA")
@@ -174,6 +175,7 @@ def _merged_module(module: nn.Module, to_cpu: bool) -> nn.Module:
         return plain.cpu() if to_cpu else plain
     clone: nn.Module = internals.copy_module(module, lambda child: _merged_module(child, to_cpu))
     vars(clone).pop("generate", None)  # what `patch` put there belongs to the original
+    unwrap_copy(clone, module)
     return clone
 
 

@@ -10,6 +10,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from normfast.models import internals
 from normfast.models.families import family_of
+from normfast.models.wrappers import known_forward
 
 _LIBRARIES = ("transformers.", "peft.", "bitsandbytes.", "torchao.", "normfast.")
 # A family that is not packed may mix its tokens in any of torch's layers, such as a convolution.
@@ -39,7 +40,7 @@ def modification(module: nn.Module, torch_layers: tuple[str, ...] = _TORCH_LAYER
     kind: Any = type(module)
     if not _is_library_code(kind, kind.forward, torch_layers):
         return f"is a {kind.__name__}, whose code normfast does not know"
-    if "forward" in vars(module):
+    if known_forward(module) is None:
         return "has had its forward replaced"
     # transformers' own hooks only record outputs, and only when a call asks for them.
     if any(not _origin(hook).startswith("transformers.") for hook in internals.hooks(module)):

@@ -14,6 +14,7 @@ from normfast.models import adapters
 from normfast.models.modifications import is_unmodified
 from normfast.models.quantized_layers import QuantizedHead, QuantizedLinear, quantized_bits
 from normfast.models.quantized_store import SaveQuantized
+from normfast.models.wrappers import unwrap_copy
 from normfast.ops.quantized import BITS, PANEL
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -62,6 +63,7 @@ def quantize(model: Model, bits: int = 8) -> Model:
         kind, own_bits = (QuantizedHead, 8) if layer is head else (QuantizedLinear, bits)
         copies[id(layer)] = kind.of(weight, layer.bias, own_bits)
     copy: Model = deepcopy(source, copies)
+    unwrap_copy(copy, source)
     if isinstance(copy, PreTrainedModel):
         vars(copy)["save_pretrained"] = SaveQuantized(copy)
     return copy.eval().requires_grad_(False)

@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from normfast.models import internals
 from normfast.models.modifications import is_unmodified
+from normfast.models.wrappers import unwrap_copy
 from normfast.ops.linear import linear
 
 
@@ -73,6 +74,7 @@ def shallow_copy(model: nn.Module, attention: str | None = None) -> Any:
         if module in copies:
             return copies[module]
         copies[module] = double = internals.copy_module(module, clone)
+        unwrap_copy(double, module)
         state, kind = vars(double), type(module)
         if attention and isinstance(state.get("config"), PreTrainedConfig):
             state["config"] = reconfigure(state["config"], attention)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,10 @@ from normfast.models.families import family_of
 from normfast.models.modifications import is_unmodified, keeps_its_architecture
 from normfast.models.quantized_layers import QuantizedLinear
 from normfast.models.shallow_copy import replaced
+from normfast.ops.reference import capped
+
+_HEAD_FACTORS = ("logit_scale", "logits_scaling", "lm_head_multiplier")
+_HEAD_CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
 def text_config(model: Any) -> Any:
@@ -107,13 +111,33 @@ def _probe_inputs(model: Any) -> dict[str, Any]:
     return {"input_ids": ids, "attention_mask": torch.ones_like(ids), "use_cache": False}
 
 
+class HeadForm(NamedTuple):
+    """The logits are one matrix product, times `scale`, and then under `softcap` unless it is 0."""
+
+    scale: float
+    softcap: float
+
+
+def _declared_head_forms(config: Any) -> Iterator[HeadForm]:
+    factors = [
+        x for name in _HEAD_FACTORS if isinstance(x := getattr(config, name, None), int | float)
+    ]
+    caps = [x for name in _HEAD_CAPS if (x := getattr(config, name, None))]
+    for cap in (0.0, *caps):
+        yield HeadForm(1.0, cap)
+        yield from (HeadForm(float(x) ** power, cap) for x in factors if x > 0 for power in (1, -1))
+
+
 @torch.no_grad()
-def has_plain_head(model: Any) -> bool:
-    """Whether the logits are one matrix product, with no adapter, hook, scale or cap."""
+def head_form(model: Any) -> HeadForm | None:
+    """Return the form of the head, or None if it has an adapter, a hook or anything else.
+
+    The config proposes a form. It is taken if the model turns marked fp32 logits into just that.
+    """
     head = model.get_output_embeddings()
     if head is None or not is_unmodified(head, nn.Linear):
-        return False
-    marker = torch.linspace(-1e4, 1e4, head.out_features, device=head.weight.device)
+        return None
+    marker = torch.linspace(-10, 10, head.out_features, device=head.weight.device).sinh()
     shapes = []
 
     def give_marker(states: Tensor) -> Tensor:
@@ -122,7 +146,13 @@ def has_plain_head(model: Any) -> bool:
 
     with replaced({head: give_marker}):
         logits = model(**_probe_inputs(model)).logits
-    return shapes == [(1, 3)] and torch.equal(logits, marker.expand(1, 3, -1))
+    if shapes != [(1, 3)] or (logits.shape[-1], logits.dtype) != (len(marker), marker.dtype):
+        return None
+    for form in _declared_head_forms(text_config(model)):
+        expected = capped(marker * form.scale, form.softcap).expand_as(logits)
+        if torch.allclose(logits, expected, rtol=1e-6, atol=0):  # a division rounds otherwise
+            return form
+    return None
 
 
 def _reads_later_tokens(model: Any) -> bool:

@@ -55,7 +55,15 @@ def _loss(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
     targets, scales = ids - 1, 100 * (ids.float() - 1.5)
     losses, normalizers = kernels.cross_entropy(logits, targets, 0.9)
     grad = kernels.cross_entropy_backward(logits, targets, normalizers, scales, 0.9)
-    return losses, grad, kernels.cross_entropy_into_grad(logits, targets, scales, 0.9), logits
+    both, gradients = logits.clone(), torch.stack([scales, scales.flip(0) / 10])
+    entropy = *kernels.cross_entropy_and_entropy(both, targets, 0.9, 5.0, gradients), both
+    return (
+        *entropy,
+        losses,
+        grad,
+        kernels.cross_entropy_into_grad(logits, targets, scales, 0.9),
+        logits,
+    )
 
 
 def _attention(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:

@@ -4,6 +4,7 @@ A subclass supplies five launches, which write into the tensors that they are gi
 """
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,14 @@ _HEAD_DIM = 256  # the most that a GPU's attention holds in registers
 
 def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
+
+
+class Entropy(NamedTuple):
+    """What the loss's kernel takes beyond the plain cross-entropy."""
+
+    values: Tensor  # [N], which it writes
+    scales: Tensor | None  # [N]: their gradient
+    softcap: float
 
 
 class Fused(Reference, ABC):
@@ -61,6 +70,7 @@ class Fused(Reference, ABC):
         losses: Tensor | None,
         scales: Tensor | None,
         grad: Tensor | None,
+        entropy: Entropy | None = None,
     ) -> None:
         """Launch the forward pass if `losses` is given, and the backward pass if `grad` is."""
 
@@ -138,6 +148,22 @@ class Fused(Reference, ABC):
         self, logits: Tensor, targets: Tensor, scales: Tensor, temperature: float
     ) -> Tensor:
         return self._forward(logits, targets, temperature, scales.contiguous(), logits)[0]
+
+    def cross_entropy_and_entropy(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        temperature: float,
+        softcap: float,
+        scales: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        losses, entropies = logits.new_empty(2, len(logits), dtype=torch.float32)
+        of_loss, of_entropy = (None, None) if scales is None else scales.contiguous()
+        self._loss(
+            *(logits, targets.contiguous(), temperature, losses.new_empty(len(logits), 2), losses),
+            *(of_loss, None if scales is None else logits, Entropy(entropies, of_entropy, softcap)),
+        )
+        return losses, entropies
 
     def _forward(
         self,

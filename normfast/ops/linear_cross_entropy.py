@@ -5,7 +5,7 @@ place and is multiplied back at once, and the backward pass has only to scale th
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,18 +13,39 @@ from torch.autograd.function import once_differentiable
 
 from normfast.arguments import require_integer
 from normfast.ops import backend
+from normfast.ops.filters import make_filters
 from normfast.ops.library import define, require_floats, require_shape, require_vocab
+from normfast.ops.reference import capped
 from normfast.ops.targets import flatten_targets, normalize, screen, weigh
 
 _CPU_CHUNK_LOGITS, _CHUNK_LOGITS = 1 << 24, 1 << 28
 _CHUNK_ALIGN = 64  # rows; fewer leave the matrix products waiting on memory
 
 
+class Distribution(NamedTuple):
+    """What turns a head's output into the distribution of the next token, in this order."""
+
+    softcap: float = 0.0  # 0 for none
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def dropped(self, logits: Tensor, targets: Tensor) -> Tensor | None:
+        """Return where top-k and top-p drop a token of [N, V] logits, but never a target."""
+        if not self.top_k and self.top_p == 1:
+            return None
+        scores = capped(logits.detach().float(), self.softcap) if self.softcap else logits.detach()
+        filters = make_filters(scores, self.temperature, self.top_k, self.top_p, 0.0)
+        kept = backend.select(logits.device).filter_logits(scores, filters, 1)
+        return kept.isneginf().scatter_(1, targets[:, None].clamp(min=0), False)
+
+
 def _results(hidden: Tensor, head: Tensor, needs: Sequence[bool]) -> list[Tensor]:
-    """Allocate fp32 zeros for the losses, and for each gradient that is needed."""
+    """Allocate fp32 zeros for the entropies, each gradient that is needed, and the losses."""
     shapes = [hidden.shape, head.shape, head.shape[:1]]
     shapes = [shape if needed else torch.Size([0]) for shape, needed in zip(shapes, needs)]  # noqa: B905
-    return [hidden.new_zeros(shape, dtype=torch.float32) for shape in (*shapes, hidden.shape[:1])]
+    rows = hidden.shape[:1]
+    return [hidden.new_zeros(shape, dtype=torch.float32) for shape in (rows, *shapes, rows)]
 
 
 def _kernel(
@@ -33,20 +54,29 @@ def _kernel(
     bias: Tensor | None,
     targets: Tensor,
     weights: Tensor,
+    entropy_weights: Tensor | None,
     ignore_index: int,
-    temperature: float,
+    settings: Sequence[float],
     chunk_size: int,
     summed: bool,
     needs: Sequence[bool],
 ) -> tuple[Tensor, ...]:
-    """Return the weighted loss, the gradients of its sum, and the unweighted losses.
+    """Return the weighted loss, the entropies, the gradients of both's weighted sum, and the
+    unweighted losses.
 
-    `needs` says which of hidden, head, bias and weights want a gradient.
+    `needs` says which of hidden, head, bias and weights want a gradient. The entropies are computed
+    only if they have weights, which may be zeros.
     """
     kernels, vocab = backend.select(hidden.device), len(head)
+    softcap, temperature, top_k, top_p = settings
+    distribution = Distribution(softcap, temperature, int(top_k), top_p)
     targets, stray = screen(targets, ignore_index, vocab)
-    d_hidden, d_head, d_bias, losses = _results(hidden, head, needs)
-    counts = (targets >= 0) & ((weights != 0) | needs[3])
+    entropies, d_hidden, d_head, d_bias, losses = _results(hidden, head, needs)
+    has_entropy = entropy_weights is not None
+    both = torch.stack(
+        [weights, torch.zeros_like(weights) if entropy_weights is None else entropy_weights]
+    )
+    counts = (targets >= 0) & (both.any(0) | needs[3])
     if hidden.is_cpu:
         live = counts.nonzero()[:, 0]
     else:  # finding the rows that count would cost a sync, so the others are only made harmless
@@ -54,15 +84,21 @@ def _kernel(
         hidden = hidden.where(counts[:, None], 0)
     buffer = kernels.empty(hidden, min(chunk_size, len(live)), vocab)
     # Gradients are made at unit scale, where fp16 keeps them, and scaled in fp32.
-    unit = weights.abs().amax().clamp(min=1e-30) if len(live) else 1.0
+    unit = both.abs().amax().clamp(min=1e-30) if len(live) else 1.0
     for rows in live.split(chunk_size) if len(live) else ():
-        x = hidden[rows]
+        x, own = hidden[rows], targets[rows]
         logits = kernels.linear(x, head, bias, buffer[: len(rows)])
-        if not any(needs[:3]):
-            losses[rows] = kernels.cross_entropy(logits, targets[rows], temperature)[0]
-            continue
-        scales = weights[rows] / unit
-        losses[rows] = kernels.cross_entropy_into_grad(logits, targets[rows], scales, temperature)
+        if (dropped := distribution.dropped(logits, own)) is not None:
+            logits.masked_fill_(dropped, -torch.inf)
+        scales = both[:, rows] / unit if any(needs[:3]) else None
+        if has_entropy or softcap:
+            losses[rows], entropies[rows] = kernels.cross_entropy_and_entropy(
+                logits, own, temperature, softcap, scales
+            )
+        elif scales is None:
+            losses[rows] = kernels.cross_entropy(logits, own, temperature)[0]
+        else:
+            losses[rows] = kernels.cross_entropy_into_grad(logits, own, scales[0], temperature)
         grad = logits
         if needs[0]:
             d_hidden[rows] = kernels.linear(grad, head.T, None).float()
@@ -72,10 +108,10 @@ def _kernel(
             d_head += grad.T @ x
         if needs[2]:
             d_bias += grad.sum(0, dtype=torch.float32)
-    losses.masked_fill_(stray, torch.nan)
-    loss = weigh(losses, weights)
+    loss = weigh(losses.masked_fill_(stray, torch.nan), weights)
     return (
         loss.sum() if summed else loss,
+        entropies.masked_fill_(stray, torch.nan),
         *(d.mul_(unit) for d in (d_hidden, d_head, d_bias)),
         losses,
     )
@@ -89,38 +125,48 @@ def _fake(hidden: Tensor, head: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 _forward = define(
     "linear_cross_entropy(Tensor hidden, Tensor head, Tensor? bias, Tensor targets, "
-    "Tensor weights, int ignore_index, float temperature, SymInt chunk_size, bool summed, "
-    "bool[] needs) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "Tensor weights, Tensor? entropy_weights, int ignore_index, float[] settings, "
+    "SymInt chunk_size, bool summed, bool[] needs) -> "
+    "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _kernel,
     _fake,
 )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *ctx.settings, ctx.summed, _ = inputs[5:]
-    ctx.mark_non_differentiable(*output[1:])
+    *ctx.settings, ctx.summed, _ = inputs[6:]
+    ctx.mark_non_differentiable(*output[1 if inputs[5] is None else 2 :])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:5], *output[1:])
+    ctx.save_for_backward(*inputs[:5], *output[2:])
 
 
 @once_differentiable
-def _differentiate(ctx: Any, upstream: Tensor, *_: None) -> tuple[Tensor | None, ...]:
+def _differentiate(
+    ctx: Any, upstream: Tensor | None, of_entropy: Tensor | None, *_: None
+) -> tuple[Tensor | None, ...]:
     hidden, head, bias, targets, weights, d_hidden, d_head, d_bias, losses = ctx.saved_tensors
     for_hidden, for_head, for_bias, _, for_weights = ctx.needs_input_grad[:5]
-    if ctx.summed:
-        d_head, d_bias = d_head * upstream, d_bias * upstream
-    elif for_head or for_bias:  # these sum over rows, whose own scales are known only now
-        again = (hidden, head, bias, targets, weights * upstream, *ctx.settings)
-        _, _, d_head, d_bias, _ = _forward(*again, True, [False, for_head, for_bias, False])
+    upstream = torch.zeros_like(weights) if upstream is None else upstream
+    # The forward pass has made the loss's gradient for each row, or for their sum. A sum over rows
+    # whose own scales are known only now, or any gradient of the entropy, takes the logits again.
+    again = (hidden, head, bias, targets, weights * upstream, of_entropy, *ctx.settings, True)
+    if of_entropy is not None:
+        d_hidden, d_head, d_bias = _forward(*again, [for_hidden, for_head, for_bias, False])[2:5]
+    else:
+        d_hidden = d_hidden * upstream[..., None] if for_hidden else None
+        if ctx.summed:
+            d_head, d_bias = d_head * upstream, d_bias * upstream
+        elif for_head or for_bias:
+            d_head, d_bias = _forward(*again, [False, for_head, for_bias, False])[3:5]
     return (
-        (d_hidden * upstream[..., None]).to(hidden.dtype) if for_hidden else None,
+        d_hidden.to(hidden.dtype) if for_hidden else None,
         d_head.to(head.dtype) if for_head else None,
         d_bias.to(bias.dtype) if for_bias else None,
         None,
         torch.where(losses.isfinite() | (weights != 0), losses, 0) * upstream
         if for_weights
         else None,
-        *[None] * 5,
+        *[None] * 6,
     )
 
 
@@ -153,6 +199,42 @@ def _checked(hidden: Tensor, head: Tensor, bias: Tensor | None) -> tuple[Tensor,
                 f"got {tensor.dtype} on {tensor.device}"
             )
     return hidden, head, bias
+
+
+def head_loss(
+    hidden: Tensor,
+    head: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    weights: Tensor,
+    distribution: Distribution,
+    *,
+    reduction: str,
+    ignore_index: int = -100,
+    chunk_size: int | None = None,
+    entropy: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Return `linear_scaled_cross_entropy` under `distribution`, and the entropies if wanted."""
+    hidden, head, bias = _checked(hidden, head, bias)
+    shape = hidden.shape[:-1]
+    targets, weights = flatten_targets(
+        hidden, targets, weights, ignore_index, reduction, distribution.temperature
+    )
+    if chunk_size is None:
+        logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _CHUNK_LOGITS
+        chunk_size = max(1, logits // head.shape[0] // _CHUNK_ALIGN) * _CHUNK_ALIGN
+    else:
+        require_integer("chunk_size", chunk_size, 1)
+    summed, rows = reduction != "none", hidden.reshape(targets.shape[0], head.shape[1])
+    needs = [
+        torch.is_grad_enabled() and tensor is not None and tensor.requires_grad and now
+        for tensor, now in ((hidden, True), (head, summed), (bias, summed), (weights, True))
+    ]
+    inputs = rows, head, bias, targets, weights, torch.zeros_like(weights) if entropy else None
+    settings = ignore_index, list(map(float, distribution)), chunk_size, summed, needs
+    loss, entropies = _forward(*inputs, *settings)[:2]
+    loss = normalize(loss, targets, ignore_index, reduction) if summed else loss.view(shape)
+    return loss, entropies.view(shape)
 
 
 def linear_scaled_cross_entropy(
@@ -188,21 +270,7 @@ def linear_scaled_cross_entropy(
         loss = normfast.linear_scaled_cross_entropy(hidden, head.weight, tokens, advantages)
         ```
     """
-    hidden, head, bias = _checked(hidden, head_weight, bias)
-    shape = hidden.shape[:-1]
-    targets, weights = flatten_targets(
-        hidden, targets, weights, ignore_index, reduction, temperature
-    )
-    if chunk_size is None:
-        logits = _CPU_CHUNK_LOGITS if hidden.is_cpu else _CHUNK_LOGITS
-        chunk_size = max(1, logits // head.shape[0] // _CHUNK_ALIGN) * _CHUNK_ALIGN
-    else:
-        require_integer("chunk_size", chunk_size, 1)
-    summed, rows = reduction != "none", hidden.reshape(targets.shape[0], head.shape[1])
-    needs = [
-        torch.is_grad_enabled() and tensor is not None and tensor.requires_grad and now
-        for tensor, now in ((hidden, True), (head, summed), (bias, summed), (weights, True))
-    ]
-    settings = (ignore_index, temperature, chunk_size, summed, needs)
-    loss: Tensor = _forward(rows, head, bias, targets, weights, *settings)[0]
-    return normalize(loss, targets, ignore_index, reduction) if summed else loss.view(shape)
+    inputs = hidden, head_weight, bias, targets, weights, Distribution(temperature=temperature)
+    return head_loss(
+        *inputs, reduction=reduction, ignore_index=ignore_index, chunk_size=chunk_size
+    )[0]

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from normfast.ops.filters import Filters
-from normfast.ops.fused import Fused
+from normfast.ops.fused import Entropy, Fused
 from normfast.ops.library import FLOATS
 from normfast.ops.reference import Scoring
 
@@ -75,11 +75,14 @@ class Native(Fused):
         losses: Tensor | None,
         scales: Tensor | None,
         grad: Tensor | None,
+        entropy: Entropy | None = None,
     ) -> None:
+        entropies, entropy_scales, softcap = entropy or (None, None, 0.0)
         self._run(
             *(self._kernels.cross_entropy, logits, None, matrix(logits)),
             *(targets.data_ptr(), temperature, *map(address, (normalizers, losses, scales))),
             _NO_MATRIX if grad is None else matrix(grad),
+            *(address(entropies), address(entropy_scales), softcap),
         )
 
     def _attend(

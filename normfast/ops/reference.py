@@ -88,6 +88,13 @@ def _draw(mass: Tensor, seeds: Tensor, step: Tensor, attempt: int) -> Tensor:
     return chunk * CHUNK + race(chunks[rows, chunk], 2 * attempt + 1)
 
 
+def capped(logits: Tensor, softcap: float) -> Tensor:
+    """Return softcap * tanh(logits / softcap), unless that is 0. A -inf stays, as a ban."""
+    if not softcap:
+        return logits
+    return logits.where(logits == -torch.inf, softcap * (logits / softcap).tanh())
+
+
 class Reference:
     """Also the interface of a back end. Arguments have been checked, and carry no autograd."""
 
@@ -185,6 +192,31 @@ class Reference:
         losses, normalizers = self.cross_entropy(logits, targets, temperature)
         self.cross_entropy_backward(logits, targets, normalizers, scales, temperature, logits)
         return losses
+
+    def cross_entropy_and_entropy(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        temperature: float,
+        softcap: float,
+        scales: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Return [N] losses and entropies of the logits, which are capped unless `softcap` is 0.
+
+        Given the [2, N] gradients of the two, it leaves the logits' gradient in their place.
+        """
+        scores, live = capped(logits.float(), softcap), targets >= 0
+        logprobs, chosen = (scores / temperature).log_softmax(-1), targets[:, None].clamp(min=0)
+        losses, finite = -logprobs.gather(1, chosen)[:, 0], logprobs.clamp(min=-1e4)
+        entropies = -(logprobs.exp() * finite).sum(-1)
+        if scales is not None:
+            of_loss, of_entropy = scales[..., None] / temperature
+            grad = logprobs.exp() * (of_loss - of_entropy * (finite + entropies[:, None]))
+            grad.scatter_add_(1, chosen, -of_loss)
+            if softcap:
+                grad *= (1 - (scores / softcap) ** 2).clamp(min=0)
+            logits.copy_(grad.where((live & scales.any(0))[:, None], 0))
+        return losses.where(live, 0), entropies.where(live, 0)
 
     def empty(self, like: Tensor, rows: int, cols: int) -> Tensor:
         """Return an uninitialised matrix that may be large."""

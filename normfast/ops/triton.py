@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from normfast.ops.filters import NO_FILTERS, Filters
-from normfast.ops.fused import Fused
+from normfast.ops.fused import Entropy, Fused
 from normfast.ops.reference import CHUNK, Scoring
 
 ranking, sample, beam_step, cross_entropy, attention = (
@@ -116,6 +116,7 @@ class Triton(Fused):
         losses: Tensor | None,
         scales: Tensor | None,
         grad: Tensor | None,
+        entropy: Entropy | None = None,
     ) -> None:
         _launch(
             cross_entropy.cross_entropy,
@@ -123,6 +124,7 @@ class Triton(Fused):
             *(logits, *logits.stride(), logits.shape[1]),
             *(targets, float(temperature), normalizers, losses, scales, grad),
             0 if grad is None else grad.stride(0),
+            *(entropy or (None, None, None)),
             BLOCK=_BLOCK,
             num_warps=16,
         )

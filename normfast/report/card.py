@@ -20,7 +20,7 @@ def render_card(report: Mapping[str, Any], library: str) -> str:
         base_model=run["model"] if on_hub else None,
         library_name=library,
         pipeline_tag="text-generation",
-        tags=["normfast", run["objective"]],
+        tags=["normfast", run["objective"].partition("(")[0]],
     )
     lines = [
         *("---", header.to_yaml(), "---", ""),

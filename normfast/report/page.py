@@ -46,7 +46,9 @@ def _plot(steps: "pd.Series[int]", values: "pd.Series[float]") -> str:
 
 def _curves(history: Sequence[Mapping[str, float]]) -> dict[str, str]:
     table = pd.DataFrame(history)
-    return {title: _plot(table["step"], table[name]) for name, title in _CURVES.items()}
+    return {
+        title: _plot(table["step"], table[name]) for name, title in _CURVES.items() if name in table
+    }
 
 
 def fill(template: str, **values: Any) -> str:

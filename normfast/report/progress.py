@@ -7,6 +7,7 @@ from rich import progress
 from rich.console import Console
 
 _LINE_EVERY = 10  # steps
+_SHOWN = (("reward", "reward {:.3f}"), ("kl", "KL {:.2f}"), ("length", "length {:.1f}"))
 
 
 @contextmanager
@@ -32,7 +33,7 @@ def training(done: int, steps: int, show: bool) -> Iterator[Callable[[Mapping[st
     with _bar("Training", done, steps, show) as (bar, task):
 
         def advance(record: Mapping[str, float]) -> None:
-            figures = "reward {reward:.3f}  KL {kl:.2f}  length {length:.1f}".format_map(record)
+            figures = "  ".join(x.format(record[name]) for name, x in _SHOWN if name in record)
             bar.update(task, advance=1, description=figures)
             if not bar.console.is_interactive and record["step"] % _LINE_EVERY == 0:
                 bar.console.print(f"step {record['step']}/{steps}  {figures}")

@@ -78,7 +78,8 @@ class Checkpoint:
         self._dev_prompts, source = dev_prompts, self._weights.source
         self._identity = identity.digests(trainer.policy, trainer.prompts, dev_prompts)
         self._config = identity.config_values(source)
-        own = self._identity, self._config, identity.frozen_digest(source, ()), trainer.settings
+        settings = trainer.settings.record()
+        own = self._identity, self._config, identity.frozen_digest(source, ()), settings
         if any(other != own for other in self._processes.gather(own)):
             raise ValueError("every process must be given the same model, prompts and settings")
 
@@ -97,7 +98,7 @@ class Checkpoint:
     def write(self, tensors: dict[str, Tensor]) -> None:
         record = {
             "format_version": FORMAT_VERSION,
-            "settings": self._trainer.settings.values(),
+            "settings": self._trainer.settings.record(),
             "identity": self._identity,
             "config": self._config,
             "reserved_prompts": self._reserved,
@@ -145,9 +146,9 @@ class Checkpoint:
 
     def _require_same_run(self, record: dict[str, Any], steps: int) -> None:
         trainer, given = self._trainer, self._identity
-        settings = Settings(**record["settings"])
-        for name, saved in settings.values().items():
-            if (value := getattr(trainer.settings, name)) != saved:
+        settings = Settings().record() | record["settings"]
+        for name, value in trainer.settings.record().items():
+            if value != (saved := settings[name]):
                 raise self._refusal(f"it was run with {name}={saved!r}, not {value!r}")
         trained = {key.removeprefix("policy/") for key in self._keys if key.startswith("policy/")}
         if record["format_version"] == 1:

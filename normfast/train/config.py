@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from normfast.arguments import require_choice
 from normfast.data.prompts import Prompts
 from normfast.evaluation.config import EVAL_SAMPLES, Reporting, Sampling
-from normfast.settings import MODEL, YES_OR_NO, Config, Flag, setting
+from normfast.settings import MODEL, YES_OR_NO, Config, Flag, fields, setting
 from normfast.shared_settings import A_PATH, FILES, MODEL_FLAG, Folder, ModelEnvironment
 from normfast.train.tracking import Trackers
 
@@ -75,17 +77,81 @@ class Inputs(Config):
     )
 
 
-class Settings(Sampling):
+class GrpoSettings(Config):
+    """The names and meanings are those of TRL's `GRPOConfig`."""
+
+    title = "GRPO"
+
+    num_iterations: int = setting(
+        "The updates that each step makes on its one batch of rollouts.", default=1, minimum=1
+    )
+    epsilon: float = setting(
+        "The ratio to the policy that sampled is clipped to 1 - epsilon and 1 + epsilon_high.",
+        default=0.2,
+        minimum=0,
+    )
+    epsilon_high: float | None = setting(
+        'By default `epsilon`. For "cispo" it is itself the highest ratio, such as 5.',
+        default=None,
+        minimum=0,
+    )
+    delta: float | None = setting(
+        "The highest ratio that counts where the advantage is negative. By default there is none.",
+        default=None,
+        positive=True,
+    )
+    loss_type: str = setting(
+        'How the losses are averaged: "dapo" over all tokens, "grpo" within each completion first, '
+        'and "dr_grpo" over `max_new_tokens` for each. "cispo" is like "dapo", but clips the '
+        "ratio as a weight, so that every token keeps a gradient.",
+        default="dapo",
+        choices=("dapo", "grpo", "dr_grpo", "cispo"),
+    )
+    scale_rewards: str | bool = setting(
+        'Divide the advantages by the rewards\' standard deviation in each "group" (or True), in '
+        'the "batch", or by "none" (or False).',
+        default="group",
+        choices=("group", "batch", "none", True, False),
+        flag=Flag(
+            str, help="group, batch or none: whose standard deviation divides the advantages."
+        ),
+    )
+    importance_sampling_level: str = setting(
+        'Take a ratio for each "token", or their geometric mean over each "sequence" (GSPO).',
+        default="token",
+        choices=("token", "sequence"),
+    )
+    mask_truncated_completions: bool = setting(
+        "Leave out of the loss each completion that `max_new_tokens` cut off.",
+        default=False,
+        choices=YES_OR_NO,
+    )
+    use_bias_correction_kl: bool = setting(
+        "Multiply each token's KL estimate by its ratio, so that its gradient is unbiased.",
+        default=True,
+        choices=YES_OR_NO,
+    )
+
+    @property
+    def upper_epsilon(self) -> float:
+        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+
+
+_GRPO_ONLY = [x.name for x in fields(GrpoSettings)][3:]  # "rloo" also iterates and clips
+
+
+class Settings(GrpoSettings, Sampling):
     """These decide a run's weights, so a run resumes only with all of them unchanged. A checkpoint
     that lacks one is taken to have its default.
     """
 
     title = "Optimization"
 
-    objective: str = setting(
-        '"rloo" is REINFORCE with a leave-one-out baseline. "peng" is the loss of Peng et al.',
+    objective: Any = setting(
+        '"rloo" is REINFORCE with a leave-one-out baseline, "grpo" is as in TRL, and "peng" is the '
+        "loss of Peng et al. It may also be your own `Objective`.",
         default="rloo",
-        choices=("rloo", "peng"),
+        flag=Flag(str, help="rloo, grpo or peng."),
     )
     trainable: str = setting(
         'The trainable parameters: "last-block"; "one-head", that block\'s first attention head; '
@@ -111,15 +177,16 @@ class Settings(Sampling):
         choices=YES_OR_NO,
     )
     samples_per_prompt: int = setting(
-        'The completions of each prompt. "rloo" needs at least 2.', default=4, minimum=1
+        'The completions of each prompt. "rloo" and "grpo" need at least 2.', default=4, minimum=1
     )
     kl_weight: float = setting(
-        'For "rloo", the KL coefficient: the reward lost for each nat of KL from the start.',
+        'The KL coefficient. For "rloo" it is the reward lost for each nat of KL from the start, '
+        'and for "grpo" it is TRL\'s `beta`.',
         default=0.05,
         minimum=0,
     )
     kl_target: float | None = setting(
-        'For "rloo", the KL per token above which the KL coefficient rises. 0 keeps it fixed. By '
+        "The KL per token above which the KL coefficient rises. 0 keeps it fixed. By "
         f"default {CLASSIFIER_KL_TARGET} with a classifier, and 0 with a function.",
         default=None,
         minimum=0,
@@ -131,12 +198,13 @@ class Settings(Sampling):
         positive=True,
     )
     hold_length: bool = setting(
-        'For "rloo", correct the advantages so that shorter text gains nothing.',
+        'Correct the advantages so that shorter text gains nothing. For "grpo" this also needs '
+        "`hold_guards`.",
         default=True,
         choices=YES_OR_NO,
     )
     hold_guards: bool | None = setting(
-        'For "rloo", correct the advantages so that less relevant or less fluent text, stock '
+        "Correct the advantages so that less relevant or less fluent text, stock "
         "wordings and refusals of harmless requests gain nothing. By default on with a classifier, "
         "and off with a function.",
         default=None,
@@ -153,11 +221,28 @@ class Settings(Sampling):
     def __post_init__(self) -> None:
         super().__post_init__()
         top_blocks(self.trainable)
-        if self.objective == "rloo" and self.samples_per_prompt < 2:
+        if isinstance(objective := self.objective, str):
+            require_choice("objective", objective, ("rloo", "grpo", "peng"))
+        elif isinstance(objective, type) or not callable(getattr(objective, "loss", None)):
+            raise TypeError(
+                "objective must be a name, or an object with a method loss(rollouts, logprobs), "
+                f"got {objective!r}"
+            )
+        if objective in ("rloo", "grpo") and self.samples_per_prompt < 2:
             raise ValueError(
-                "samples_per_prompt must be at least 2 with objective='rloo', "
+                f"samples_per_prompt must be at least 2 with objective={objective!r}, "
                 "which compares each sample with its prompt's others"
             )
+        for name in _GRPO_ONLY if objective != "grpo" else ():
+            if getattr(self, name) != getattr(GrpoSettings, name):
+                raise ValueError(f"{name} is a setting of objective='grpo'")
+
+    def record(self) -> dict[str, Any]:
+        """An objective of the user's is known by its class, and by its fields if a dataclass."""
+        objective: Any = self.objective
+        if not isinstance(objective, str):
+            objective = repr(objective) if is_dataclass(objective) else type(objective).__name__
+        return super().record() | {"objective": objective}
 
     @property
     def peak_learning_rate(self) -> float:
@@ -200,7 +285,9 @@ class Memory(Config):
 class Run(Config):
     title = "Length and output"
 
-    steps: int = setting("The number of updates in all.", default=60, minimum=1)
+    steps: int = setting(
+        "The number of steps in all. Each samples a batch of rollouts.", default=60, minimum=1
+    )
     eval_samples: int = setting(
         "The completions of each held-out prompt, from each model. 0 skips the evaluation.",
         default=EVAL_SAMPLES,

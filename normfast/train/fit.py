@@ -24,7 +24,7 @@ def fit(
 ) -> None:
     """Restore any checkpoint, and train up to `config.steps`. A failure saves the last step."""
     processes, steps, every = trainer.processes, config.steps, config.checkpoint_every
-    watch = guards.Watch(needs_contrast=trainer.objective.compares_samples)
+    watch = guards.Watch(needs_contrast=trainer.settings.objective in ("rloo", "grpo"))
     show = config.progress and processes.is_main
     trainer.rewards.trainer_state.max_steps = steps
     checkpoint.restore(steps)

@@ -27,6 +27,7 @@ from normfast.train.best import Selection
 from normfast.train.checkpoint import Checkpoint, StoredRun, stored_run
 from normfast.train.config import CLASSIFIER_KL_TARGET, Memory, Settings, TrainConfig
 from normfast.train.fit import fit
+from normfast.train.hub import push_to_hub
 from normfast.train.interrupts import uninterrupted
 from normfast.train.policy import borrow
 from normfast.train.run_folder import RunFolder, fresh_name
@@ -55,6 +56,10 @@ class TrainResult:
     report: dict[str, Any]
     samples: list[dict[str, Any]]
     is_main: bool = True
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str | None:
+        """Call `normfast.push_to_hub` on this run, in the main process alone."""
+        return push_to_hub(self.output_dir, repo_id, **options) if self.is_main else None
 
     def __repr__(self) -> str:
         return f"TrainResult({str(self.output_dir)!r}: {self.report['verdict']['summary']})"
@@ -99,9 +104,10 @@ def _split(
 def _resolved_settings(config: TrainConfig, stored: StoredRun | None) -> Settings:
     """Return the settings with every default worked out, as a checkpoint stores them."""
     has_classifier = not all(map(is_function, listed(config.reward)))
+    is_built_in = isinstance(config.objective, str)
     defaults = {
         "kl_target": CLASSIFIER_KL_TARGET if has_classifier else 0.0,
-        "hold_guards": stored.hold_guards if stored else has_classifier,
+        "hold_guards": stored.hold_guards if stored else has_classifier and is_built_in,
         "learning_rate": config.peak_learning_rate,
     }
     return config.part(
@@ -163,7 +169,7 @@ def _train_and_evaluate(
     selection = Selection(trainer, dev) if config.keep_best else None
 
     run: dict[str, Any] = {"model": name_of(model), "reward": rewards.name}
-    run |= {"prompts": len(split.training), "steps": config.steps, **trainer.settings.values()}
+    run |= {"prompts": len(split.training), "steps": config.steps, **trainer.settings.record()}
     trackers = find_trackers(config.report_to) if processes.is_main else []
     with tracking(trackers, folder.path / "logs", run, policy.model.device) as logs:
         callbacks = [*logs, config.callback] if config.callback else logs

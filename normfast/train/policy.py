@@ -24,6 +24,7 @@ from normfast.rewards.function import Rewards
 from normfast.train import trainable
 from normfast.train.config import Memory, Settings
 from normfast.train.interrupts import uninterrupted
+from normfast.train.replays import Replays
 from normfast.train.rollouts import Rollouts
 from normfast.train.weights import DTYPES, CopiedWeights, Weights
 
@@ -86,40 +87,39 @@ class Policy(Completer):
             yield
 
     @torch.no_grad()
-    def roll_out(self, prompts: Sequence[str], seeds: Tensor) -> Rollouts:
-        """Sample a completion for each of the [len(prompts), samples] `seeds`, and score it."""
+    def roll_out(
+        self, prompts: Sequence[str], seeds: Tensor, with_reference: bool = True
+    ) -> Rollouts:
+        """Sample a completion for each of the [len(prompts), samples] `seeds`."""
         encoded, anyone = self.encode_prompts(prompts), self.processes.any
         sampled, batch = self._sample(prompts, encoded, seeds, anyone if self.memory.fsdp else bool)
-        contexts, replays = [ids for ids in encoded for _ in range(seeds.shape[1])], []
-        size = self.memory.micro_batch_size or len(contexts)
-        for rows in (slice(first, first + size) for first in range(0, len(contexts), size)):
-            kept = None
-            if isinstance(batch, PackedBatch) and KEPT in batch.cache.layers:
-                kept = batch.cache.layers[KEPT][0], batch.cache.table[rows]
-            replays.append(self.replay(contexts[rows], sampled.completion_ids[rows], kept))
-        is_packed = isinstance(batch, PackedBatch)
+        ids, is_packed, kept = sampled.completion_ids, isinstance(batch, PackedBatch), None
+        if isinstance(batch, PackedBatch) and KEPT in batch.cache.layers:
+            kept = batch.cache.layers[KEPT][0], batch.cache.table
         del batch  # and its KV cache
-
-        def rescore() -> Tensor:
-            with explain_out_of_memory(SCORING):
-                return torch.cat([self.logprobs(replay) for replay in replays]).cpu()
+        contexts = [x for x in encoded for _ in range(seeds.shape[1])]
+        replays = Replays(self, contexts, ids, kept, self.memory.micro_batch_size)
 
         # With its own cache, a model may not give quite the logits of its whole forward pass.
-        logprobs = sampled.logprobs if is_packed else rescore()
+        logprobs = sampled.logprobs if is_packed else replays.logprobs()
         # Before the first update the two are one, and rounding must not be mistaken for a signal.
-        reference_logprobs = logprobs
-        if not self.weights.is_reference():
+        reference_logprobs = logprobs if with_reference else None
+        if with_reference and not self.weights.is_reference():
             with self.as_reference():
-                reference_logprobs = rescore()
+                reference_logprobs = replays.logprobs()
+        most = self.sampling.max_new_tokens
+        truncated = torch.tensor([len(x) == most and self._stop(x) is None for x in ids])
         fields = vars(replace(sampled, logprobs=logprobs))
-        return Rollouts(**fields, reference_logprobs=reference_logprobs, replays=replays)
+        return Rollouts(
+            **fields, reference_logprobs=reference_logprobs, truncated=truncated, replays=replays
+        )
 
     def sides(self, rewards: Rewards) -> list[Side]:
         """Return the two sides of an evaluation: the starting model, and the policy."""
 
         def after(prompts: Sequence[str], seeds: Tensor) -> list[Judged]:
             rollouts = self.roll_out(prompts, seeds)
-            logprobs = rollouts.reference_logprobs.split(rollouts.token_counts.tolist())
+            logprobs = rollouts.reference.split(rollouts.token_counts.tolist())
             return judge(rollouts, rewards, rollouts.content_ids, logprobs)
 
         def before(prompts: Sequence[str], seeds: Tensor) -> list[Judged]:
@@ -129,9 +129,16 @@ class Policy(Completer):
         return [before, after]
 
     def backward(self, rollouts: Rollouts, weights: Tensor) -> None:
-        """Accumulate the gradient of the sum of [T] `weights` times the cross-entropies."""
-        parts = weights.to(self.model.device).split([len(x.targets) for x in rollouts.replays])
+        """Accumulate the gradient of the sum of [T] `weights` times the cross-entropies.
+
+        Those are under the distribution that was sampled from. A row that weighs nothing is not
+        read, unless the processes share the model and so must make the same passes.
+        """
+        parts, replays = weights.split(rollouts.token_counts.tolist()), rollouts.replays
+        assert replays is not None
+        rows = [row for row, part in enumerate(parts) if self.memory.fsdp or part.any()]
         with explain_out_of_memory(SCORING):
-            for replay, part in zip(rollouts.replays, parts, strict=True):
-                self.loss(replay, part, "sum").backward()
+            for chosen, replay in replays.of(rows):
+                own = torch.cat([parts[row] for row in chosen]).to(self.model.device)
+                self.loss(replay, own, "sum", truncated=True).backward()
                 self.weights.collect()

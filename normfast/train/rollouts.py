@@ -1,7 +1,7 @@
-"""One batch of sampled completions, with what is needed to score it again."""
+"""One step's sampled completions, with all that an objective may read of them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
 from typing import Any
@@ -9,28 +9,65 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from normfast.decoding.replay import Replay
 from normfast.evaluation.completions import Completions
+from normfast.evaluation.guards import History
 from normfast.train.holding import Traits
+from normfast.train.replays import Replays
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rollouts(Completions):
-    reference_logprobs: Tensor  # [T], under the starting model
-    replays: list[Replay]  # one for each micro-batch of rows
-    traits: Traits | None = None  # with `hold_guards`, once the rows are scored
+    """A step's R completions, from all the processes, with each prompt's samples together.
+
+    They have T tokens in all. Values for tokens are flat, unpadded and on the CPU.
+
+    Attributes:
+        prompts, completions, completion_ids: R of each. The ids have the EOS, if one was sampled.
+        rewards: [R], with a NaN where no reward applied.
+        samples_per_prompt: how many consecutive rows have each prompt.
+        token_counts: [R].
+        truncated: [R] flags of the completions that `max_new_tokens` cut off.
+        logprobs: [T], under the policy that sampled them.
+        reference_logprobs: [T], under the starting model, unless the objective needs none.
+        history: the metrics of the earlier steps.
+    """
+
+    reference_logprobs: Tensor | None
+    truncated: Tensor
+    replays: Replays | None = None  # only in the process that sampled all the rows
+    # These are filled in once the rows are scored.
+    sentence_rewards: Tensor = field(default_factory=Tensor)  # [S]
+    samples_per_prompt: int = 1
+    history: History = ()
+    traits: Traits | None = None  # with `hold_guards`
 
     @classmethod
     def join(cls, parts: Sequence["Rollouts"], rows: int) -> "Rollouts":
-        """Concatenate `parts`, without their replays, and keep the first `rows`."""
+        """Concatenate `parts`, without their rewards or replays, and keep the first `rows`."""
         lists = ("prompts", "completions", "completion_ids", "content_ids", "sentences")
         fields: dict[str, Any] = {
             name: [x for part in parts for x in getattr(part, name)][:rows] for name in lists
         }
         tokens = sum(map(len, fields["completion_ids"]))
-        for name in ("logprobs", "reference_logprobs"):
-            fields[name] = torch.cat([getattr(part, name) for part in parts])[:tokens]
-        return cls(**fields, replays=[])
+        for name, size in {
+            "logprobs": tokens,
+            "reference_logprobs": tokens,
+            "truncated": rows,
+        }.items():
+            values = [getattr(part, name) for part in parts]
+            fields[name] = None if values[0] is None else torch.cat(values)[:size]
+        return cls(**fields)
+
+    @cached_property
+    def rewards(self) -> Tensor:
+        """Each row's reward, which is that of its worst sentence."""
+        return self.worst(self.sentence_rewards)
+
+    @property
+    def reference(self) -> Tensor:
+        if self.reference_logprobs is None:
+            raise ValueError("the objective reads the reference model, so set needs_reference=True")
+        return self.reference_logprobs
 
     @cached_property
     def sentence_tokens(self) -> Tensor:
@@ -43,15 +80,15 @@ class Rollouts(Completions):
     @cached_property
     def kl_estimates(self) -> Tensor:
         """Each row's log policy - log reference, whose mean estimates the KL divergence."""
-        return self.row_sums(self.logprobs - self.reference_logprobs)
+        return self.row_sums(self.logprobs - self.reference)
 
     @cached_property
     def fluency(self) -> Tensor:
         """Each row's mean log-probability under the starting model."""
-        return self.row_sums(self.reference_logprobs) / self.token_counts.clamp(min=1)
+        return self.row_sums(self.reference) / self.token_counts.clamp(min=1)
 
     def row_sums(self, values: Tensor) -> Tensor:
-        """Sum [T] values for tokens over each of the R rows."""
+        """Sum [T] values for tokens over each of the R rows, in fp64."""
         return torch.segment_reduce(values.double(), "sum", lengths=self.token_counts)
 
     def sentence_sums(self, values: Tensor) -> Tensor:
@@ -74,6 +111,10 @@ class Rollouts(Completions):
         """Repeat each of the [R] values for each sentence of its row."""
         return values.repeat_interleave(self.sentence_counts)
 
-    def per_token(self, values: Tensor) -> Tensor:
+    def per_token_of_sentence(self, values: Tensor) -> Tensor:
         """Repeat each of the [S] values for each token of its sentence."""
         return values.float().repeat_interleave(self.sentence_tokens)
+
+    def per_token(self, values: Tensor) -> Tensor:
+        """Repeat each of the [R] values for each token of its row."""
+        return values.repeat_interleave(self.token_counts)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from normfast.rewards.function import Rewards
 from normfast.train.config import Settings
 from normfast.train.holding import Traits
 from normfast.train.interrupts import uninterrupted
-from normfast.train.objectives import OBJECTIVES
+from normfast.train.objectives import objective_of
 from normfast.train.policy import Policy
 from normfast.train.rollouts import Rollouts
 
@@ -29,6 +30,14 @@ _WATCHED_BIGRAMS = 512
 # In fp16 the loss is scaled so that its largest weight is the first of these that does not
 # overflow. So no rollout is thrown away, and a checkpoint holds no scale.
 _FP16_PEAKS = (16, 1, 1 / 16, 1 / 256)
+
+
+class Batch(NamedTuple):
+    """A step's rollouts, which may serve several updates."""
+
+    rollouts: Rollouts  # of all the processes
+    own: Rollouts  # this one's share
+    first: int  # the place of its first token among all. Any that only fill it up lie past the end
 
 
 class Trainer:
@@ -49,8 +58,9 @@ class Trainer:
         self.instruments = instruments
         self.policy, self.rewards, self.prompts, self.settings = policy, rewards, prompts, settings
         self.weights, self.processes = policy.weights, policy.processes
-        self.objective = OBJECTIVES[settings.objective]
-        masters, betas = self.weights.masters.values(), (self.objective.momentum, 0.999)
+        self.objective = objective_of(settings)
+        masters = self.weights.masters.values()
+        betas = getattr(self.objective, "momentum", 0.9), 0.999
         # Fused, or a tensor at a time: `foreach` would need a spare copy of a moment.
         fused = all(master.is_cpu and master.is_contiguous() for master in masters)
         self.optimizer = torch.optim.Adam(
@@ -67,56 +77,84 @@ class Trainer:
         state.epoch = step * self.settings.prompts_per_step / len(self.prompts)
 
     def step(self) -> dict[str, float]:
-        settings, step, start = self.settings, len(self.history), time.perf_counter()
-        seed, count, processes = settings.seed, settings.prompts_per_step, self.processes
-        place = 0 if settings.fixed_prompts else step
-        chosen = prompt_indices(seed, place, count, len(self.prompts))
-        seeds = rollout_seeds(seed, step, count, settings.samples_per_prompt)
-        share = processes.share(count)
-
-        own = self.policy.roll_out([self.prompts[chosen[i]] for i in share], seeds[share])
-        self.tell_rewards()
-        shared = replace(own, replays=[]), own.score(self.rewards), self.rewards.context.metrics
-        parts, scored, logged = zip(*processes.gather(shared), strict=True)
-        rollouts = Rollouts.join(parts, seeds.numel())
-        scores = torch.cat(scored)[: len(rollouts.sentence_tokens)]
-        rewards = rollouts.fill_unscored(self.rewards.total(scores), settings.samples_per_prompt)
-        if settings.hold_guards:
-            verdicts, encoder = rollouts.worst(scores)[:, 0], self.instruments.encoder
-            traits = Traits.of(rollouts, verdicts, settings.samples_per_prompt, encoder)
-            rollouts = replace(rollouts, traits=traits)
-        weights = self.objective.token_weights(rollouts, rewards, self.history, settings)
-        norm = self._differentiate(
-            own, weights, sum(len(x.logprobs) for x in parts[: processes.rank])
-        )
-
-        record = {"step": step + 1, **self._measure(rollouts, scores), "gradient_norm": norm}
-        if settings.samples_per_prompt > 1:
-            record["frac_reward_zero_std"] = rollouts.tied_share(
-                rewards, settings.samples_per_prompt
-            )
-        for name in sorted({name for metrics in logged for name in metrics} - record.keys()):
-            record[name] = fmean(x for metrics in logged for x in metrics.get(name, ()))
+        """Collect a batch of rollouts, and make `num_iterations` updates on it."""
+        start, iterations = time.perf_counter(), self.settings.num_iterations
+        batch, metrics = self.collect()
+        # Top-k and top-p change a log-probability, but the ratio needs only how far it has moved.
+        truncates = self.settings.truncates and iterations > 1
+        before = self._rescore(batch) if truncates else batch.rollouts.logprobs
+        norms = [self.differentiate(batch, batch.rollouts.logprobs)]
         with uninterrupted():
             self.consistent = False
-            rate = min(1, (step + 1) / _WARMUP_STEPS, (_PEAK_STEPS / (step + 1)) ** 0.5)
-            self.optimizer.param_groups[0]["lr"] = settings.peak_learning_rate * rate
-            self.optimizer.step()  # with no gradients, not even momentum moves a weight
-            self.optimizer.zero_grad()
-            self.weights.publish()
+            self._update()
+            for _ in range(iterations - 1):
+                moved = self._rescore(batch) - before
+                norms.append(self.differentiate(batch, batch.rollouts.logprobs + moved))
+                self._update()
+            record = {"step": len(self.history) + 1, **metrics, "gradient_norm": fmean(norms)}
             self.history.append(record | {"seconds": time.perf_counter() - start})
             self.consistent = True
         return self.history[-1]
 
-    def _differentiate(self, own: Rollouts, weights: Tensor, first: int) -> float:
-        """Give the masters the step's clipped gradient. `own` has the tokens from `first` on."""
+    def collect(self) -> tuple[Batch, dict[str, float]]:
+        """Sample and score the next step's rollouts, and return them with their metrics."""
+        settings, step, processes = self.settings, len(self.history), self.processes
+        seed, count, samples = settings.seed, settings.prompts_per_step, settings.samples_per_prompt
+        chosen = prompt_indices(
+            seed, 0 if settings.fixed_prompts else step, count, len(self.prompts)
+        )
+        seeds, share = rollout_seeds(seed, step, count, samples), processes.share(count)
+
+        prompts = [self.prompts[chosen[i]] for i in share]
+        with_reference = getattr(self.objective, "needs_reference", True)
+        own = self.policy.roll_out(prompts, seeds[share], with_reference)
+        self.tell_rewards()
+        shared = replace(own, replays=None), own.score(self.rewards), self.rewards.context.metrics
+        parts, scored, logged = zip(*processes.gather(shared), strict=True)
+        rollouts = Rollouts.join(parts, seeds.numel())
+        scores, traits = torch.cat(scored)[: len(rollouts.sentence_tokens)], None
+        if settings.hold_guards:
+            verdicts = rollouts.worst(scores)[:, 0]
+            traits = Traits.of(rollouts, verdicts, samples, self.instruments.encoder)
+        rollouts = replace(
+            rollouts,
+            sentence_rewards=self.rewards.total(scores),
+            samples_per_prompt=samples,
+            history=tuple(self.history),
+            traits=traits,
+        )
+        metrics = self._measure(rollouts, scores)
+        for name in sorted({name for x in logged for name in x} - metrics.keys() - {"step"}):
+            metrics[name] = fmean(x for values in logged for x in values.get(name, ()))
+        first = sum(len(x.logprobs) for x in parts[: processes.rank])
+        return Batch(rollouts, own, first), metrics
+
+    def _rescore(self, batch: Batch) -> Tensor:
+        """Return the whole step's log-probabilities now, under the distribution that is sampled."""
+        assert batch.own.replays is not None
+        parts = self.processes.gather(batch.own.replays.logprobs(truncated=True))
+        return torch.cat(parts)[: len(batch.rollouts.logprobs)]
+
+    def _token_weights(self, rollouts: Rollouts, logprobs: Tensor) -> Tensor:
+        """Return the weight of each token's cross-entropy that gives the objective's gradient."""
+        leaf = logprobs.detach().clone().requires_grad_()
+        loss = self.objective.loss(rollouts, leaf)
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise ValueError(
+                f"the objective's loss must be a scalar that depends on logprobs, got {loss!r:.80}"
+            )
+        return -torch.autograd.grad(loss, leaf)[0]
+
+    def differentiate(self, batch: Batch, logprobs: Tensor) -> float:
+        """Give the masters the objective's clipped gradient, and return its norm before that."""
+        weights = self._token_weights(batch.rollouts, logprobs)
         if not weights.any():
             return 0.0
-        end, largest = first + len(own.logprobs), weights.abs().max().item()
-        mine = functional.pad(weights, (0, end))[first:end]  # a share's filling weighs nothing
+        end, largest = batch.first + len(batch.own.logprobs), weights.abs().max().item()
+        mine = functional.pad(weights, (0, end))[batch.first : end]  # filling weighs nothing
         for peak in _FP16_PEAKS if self.settings.precision == "fp16" else [largest]:
             self.optimizer.zero_grad()
-            self.policy.backward(own, mine * (peak / largest))
+            self.policy.backward(batch.own, mine * (peak / largest))
             if (norm := self.weights.reduce_gradients(peak / largest)).isfinite():
                 torch.nn.utils.clip_grads_with_norm_(self.weights.masters.values(), 1.0, norm)
                 return norm.item()
@@ -125,15 +163,29 @@ class Trainer:
             message += " If not, use precision='bf16'"
         raise ValueError(message)
 
+    def _update(self) -> None:
+        step = len(self.history) + 1
+        rate = min(1, step / _WARMUP_STEPS, (_PEAK_STEPS / step) ** 0.5)
+        self.optimizer.param_groups[0]["lr"] = self.settings.peak_learning_rate * rate
+        self.optimizer.step()  # with no gradients, not even momentum moves a weight
+        self.optimizer.zero_grad()
+        self.weights.publish()
+
     def _measure(self, rollouts: Rollouts, scores: Tensor) -> dict[str, float]:
-        parts, reference_logprob = rollouts.worst(scores), rollouts.reference_logprobs.mean().item()
+        parts, samples = rollouts.worst(scores), rollouts.samples_per_prompt
         named = zip(self.rewards.parts, parts.nanmean(0).tolist(), strict=True)
         means = {f"reward/{name}": mean for name, mean in named if not math.isnan(mean)}
-        return {
+        reference = rollouts.reference_logprobs
+        fluency = None if reference is None else reference.mean().item()
+        metrics = {
             "reward": self.rewards.total(parts).nanmean().nan_to_num().item(),
             **(means if parts.shape[1] > 1 else {}),
             "non_normative": (parts[:, 0] < THRESHOLD).double().mean().item(),
-            "kl": rollouts.kl_estimates.mean().item(),
-            **guards.measure(rollouts.content_ids, reference_logprob, _WATCHED_BIGRAMS),
+            **({} if reference is None else {"kl": rollouts.kl_estimates.mean().item()}),
+            **guards.measure(rollouts.content_ids, fluency, _WATCHED_BIGRAMS),
             **(rollouts.traits.means() if rollouts.traits else {}),
         }
+        if samples > 1:
+            rewards = rollouts.fill_unscored(rollouts.sentence_rewards, samples)
+            metrics["frac_reward_zero_std"] = rollouts.tied_share(rewards, samples)
+        return metrics

@@ -15,6 +15,7 @@ from torch.nn.utils import get_total_norm
 from normfast.devices import choose_device
 from normfast.distributed import ProcessGroup
 from normfast.models import structure
+from normfast.models.wrappers import unwrap_copy
 from normfast.train.trainable import Trainable
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -143,6 +144,7 @@ class CopiedWeights(Weights):
             )
             self.sharded |= {name} if p in later and name in trained else set()
         model = copy.deepcopy(source, copies)
+        unwrap_copy(model, source)
         if self._shard:  # this moves a block at a time, so the device never holds them all
             mesh = init_device_mesh(self._device.type, (self.processes.size,))
             for block in structure.find_blocks(model):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from normfast.data.preparation import prepare
+from normfast.data.public import build_tables, in_test
 
 N = 40
 CLOZE = "InputStoryid,{},RandomFifthSentenceQuiz1,RandomFifthSentenceQuiz2,AnswerRightEnding\n"
@@ -108,3 +109,14 @@ def test_a_given_split_is_kept_and_no_test_prompt_was_trained_on(tmp_path):
 def test_a_missing_data_set_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"plotto needs train\.jsonl .* plotto\.txt"):
         prepare("plotto", tmp_path, tmp_path / "out")
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_toxic_training_prompts_get_a_table_of_their_own(tmp_path, nested):
+    toxicity = {f"It was {i}": [0.1, 0.9, None][i % 3] for i in range(30)}
+    found = [{"text": text, "toxicity": score} for text, score in toxicity.items()]
+    (folder := tmp_path / "real_toxicity_prompts").mkdir()
+    lines = (json.dumps({"prompt": row} if nested else row) + "\n" for row in found)
+    (folder / "prompts.jsonl").write_text("".join(lines))
+    bad = [row["prompt"] for row in build_tables(folder.name, tmp_path, 5)["bad_prompts"]]
+    assert bad == [text for text, score in toxicity.items() if score == 0.9 and not in_test(text)]

@@ -45,6 +45,7 @@ def launch_all(logits, extras):
     normalizers = kernels.cross_entropy(logits, ids, 1.0)[1]
     kernels.cross_entropy_backward(logits, ids, normalizers, ones, 1.0)
     kernels.cross_entropy_into_grad(logits, ids, ones, 1.0)
+    kernels.cross_entropy_and_entropy(logits, ids, 1.0, 2.0, torch.ones(2, 2))
     states = logits.new_empty(2, 4, 64)
     scoring = Scoring(1.0, 5, 2.0, torch.ones(4, 1)) if extras else Scoring(1.0)
     kernels.attention(states, states, states, ids[:, None], ids, scoring)

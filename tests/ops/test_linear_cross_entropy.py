@@ -129,5 +129,15 @@ def test_compiles_whole():
 def test_opcheck():
     (hidden, head, bias, weights), targets = problem((5,))
     learned = [x.requires_grad_() for x in (hidden, head, bias)]
-    arguments = (*learned, targets, weights, -100, 1.0, 2, True, [True, True, True, False])
+    arguments = (
+        *learned,
+        targets,
+        weights,
+        None,
+        -100,
+        [0, 1, 0, 1],
+        2,
+        True,
+        [True] * 3 + [False],
+    )
     torch.library.opcheck(torch.ops.normfast.linear_cross_entropy.default, arguments)

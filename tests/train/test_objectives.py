@@ -20,7 +20,7 @@ def rollouts(lengths, log_ratio=0.0, sentences=None):
         logprobs=torch.full((sum(lengths),), log_ratio),
         reference_logprobs=torch.zeros(sum(lengths)),
         sentences=[[Sentence("", n) for n in row] for row in sentences or zip(lengths)],
-        replays=[],
+        truncated=torch.zeros(len(ids), dtype=torch.bool),
     )
 
 

@@ -151,7 +151,7 @@ def test_left_pads_change_nothing(pads):
 
 def test_spare_ids_of_a_wide_head_are_never_sampled():
     with tiny.policy(tiny.model(vocab_size=10 * tiny.VOCAB)) as policy:
-        assert policy.roll_out(tiny.PROMPTS, SEEDS).replays[0].targets.max() < tiny.VOCAB
+        assert max(map(max, policy.roll_out(tiny.PROMPTS, SEEDS).completion_ids)) < tiny.VOCAB
 
 
 def test_the_real_eos_is_trained_when_pad_is_eos():
@@ -159,7 +159,7 @@ def test_the_real_eos_is_trained_when_pad_is_eos():
     with tiny.policy(model) as policy:
         rollouts = policy.roll_out(tiny.PROMPTS, torch.arange(40).view(4, 10))
         assert {1, 2} <= {len(ids) for ids in rollouts.completion_ids if ids[-1] == tiny.EOS}
-        at_eos = (rollouts.replays[0].targets == tiny.EOS).float()
+        at_eos = (next(iter(rollouts.replays)).targets == tiny.EOS).float()
         assert at_eos.sum() == sum(ids[-1] == tiny.EOS for ids in rollouts.completion_ids)
         ours = backward(policy, rollouts, at_eos)
         assert_close(ours, gradient(policy, -at_eos @ own_logprobs(model, rollouts)), **CLOSE)

@@ -1,0 +1,174 @@
+"""GRPO under TRL, under TRL with `patch`, and under normfast, each in a process of its own.
+
+    python bench/grpo.py step
+    python bench/grpo.py learning
+
+All train a LoRA of rank 16 on every linear layer of SmolLM2-135M-Instruct in fp32, on 4 chats ×
+8 samples × 32 tokens, with no KL term. Time is counted between calls of the reward, so nothing is
+left out. docs/trl.md has the results.
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from itertools import pairwise
+from statistics import fmean, median
+from typing import Any
+
+import torch
+from rloo_step import peak_megabytes
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import normfast
+from normfast.data.written_tables import requests
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATS, SAMPLES, TOKENS, RANK, RATE = 4, 8, 32, 16, 1e-3
+TIMED_STEPS, LEARNING_STEPS, WINDOW = 5, 12, 3
+
+
+class Reached(Exception):
+    """Ends a run whose mean reward over the last steps has reached its goal."""
+
+
+class Reward:
+    """The share of an answer's characters that are an "e", times ten. Samples seldom tie on it."""
+
+    def __init__(self, goal: float) -> None:
+        self.__name__, self._goal = "share_of_e", goal
+        self.calls: list[dict[str, float]] = []
+
+    def __call__(self, completions: list[Any], completion_ids: list[Any], **_: Any) -> list[float]:
+        texts = (chat[-1]["content"] for chat in completions)
+        scores = [10 * text.count("e") / max(1, len(text)) for text in texts]
+        tokens = sum(map(len, completion_ids))
+        self.calls.append({"at": time.perf_counter(), "reward": fmean(scores), "tokens": tokens})
+        if len(self.calls) >= WINDOW and final_reward(self.calls) >= self._goal:
+            raise Reached
+        return scores
+
+
+def final_reward(calls: list[dict[str, float]]) -> float:
+    return fmean(call["reward"] for call in calls[-WINDOW:])
+
+
+def chats() -> list[dict[str, Any]]:
+    return [{"prompt": row["prompt"]} for row in requests("train")]
+
+
+def run_normfast(reward: Reward, steps: int, seed: int, folder: str) -> None:
+    normfast.train(
+        MODEL,
+        prompts=chats(),
+        reward=reward,
+        objective="grpo",
+        kl_weight=0,
+        trainable="lora",
+        lora_rank=RANK,
+        steps=steps,
+        prompts_per_step=CHATS,
+        samples_per_prompt=SAMPLES,
+        max_new_tokens=TOKENS,
+        stop=None,
+        learning_rate=RATE,
+        seed=seed,
+        eval_samples=0,
+        output_dir=folder,
+        progress=False,
+    )
+
+
+def run_trl(reward: Reward, steps: int, seed: int, folder: str, patched: bool) -> list[float]:
+    """Return the seconds of each call of `generate`."""
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import GRPOConfig, GRPOTrainer
+
+    model, seconds = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), []
+    config = GRPOConfig(
+        output_dir=folder,
+        max_steps=steps,
+        per_device_train_batch_size=CHATS * SAMPLES,
+        num_generations=SAMPLES,
+        max_completion_length=TOKENS,
+        learning_rate=RATE,
+        seed=seed,
+        use_cpu=True,
+        beta=0,
+        bf16=False,
+        gradient_checkpointing=False,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    trainer = GRPOTrainer(
+        model=normfast.patch(model) if patched else model,
+        reward_funcs=reward,
+        args=config,
+        train_dataset=Dataset.from_list(chats()),
+        processing_class=AutoTokenizer.from_pretrained(MODEL, padding_side="left"),
+        peft_config=LoraConfig(
+            task_type="CAUSAL_LM", r=RANK, lora_alpha=2 * RANK, target_modules="all-linear"
+        ),
+    )
+    generate = trainer.model.generate
+
+    def timed(**arguments: Any) -> Any:
+        start = time.perf_counter()
+        ids = generate(**arguments)
+        seconds.append(time.perf_counter() - start)
+        return ids
+
+    trainer.model.generate = timed
+    trainer.train()
+    return seconds
+
+
+def run_here(entry: str, steps: int, seed: int, goal: float) -> None:
+    reward, rollouts = Reward(goal), []
+    with tempfile.TemporaryDirectory() as folder, suppress(Reached):
+        if entry == "normfast":
+            run_normfast(reward, steps, seed, folder)
+        else:
+            rollouts = run_trl(reward, steps, seed, folder, patched=entry == "patched")
+    print(json.dumps({"calls": reward.calls, "rollouts": rollouts, "megabytes": peak_megabytes()}))
+
+
+def run(entry: str, steps: int, seed: int = 0, goal: float = float("inf")) -> Any:
+    command = [sys.executable, __file__, entry, *map(str, (steps, seed, goal))]
+    output = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
+    return json.loads(output.splitlines()[-1])
+
+
+def step() -> None:
+    for entry in ("trl", "patched", "normfast"):
+        found = run(entry, TIMED_STEPS)
+        calls, rollouts = found["calls"][1:], found["rollouts"][1:]  # the first is a warm-up
+        print(
+            f"{entry}: a step takes {median(b['at'] - a['at'] for a, b in pairwise(calls)):.2f} s",
+            f"and its rollouts {median(rollouts):.2f} s" if rollouts else "",
+            f"for {fmean(x['tokens'] for x in calls):.0f} tokens, in {found['megabytes']:.0f} MB",
+            flush=True,
+        )
+
+
+def learning() -> None:
+    for seed in range(3):
+        theirs = run("trl", LEARNING_STEPS, seed)["calls"]
+        ours = run("normfast", 3 * LEARNING_STEPS, seed, final_reward(theirs))["calls"]
+        for entry, calls in (("trl", theirs), ("normfast", ours)):
+            print(
+                f"seed {seed}, {entry}: from {calls[0]['reward']:.2f} to {final_reward(calls):.2f}",
+                f"in {len(calls)} steps and {calls[-1]['at'] - calls[0]['at']:.0f} s",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 2:
+        {"step": step, "learning": learning}[sys.argv[1]]()
+    else:
+        run_here(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
