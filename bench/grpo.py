@@ -27,18 +27,18 @@ from normfast.data.written_tables import requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS, SAMPLES, TOKENS, RANK, RATE = 4, 8, 32, 16, 1e-3
-TIMED_STEPS, LEARNING_STEPS, WINDOW = 5, 12, 3
+TIMED_STEPS, LEARNING_STEPS, WINDOW = 5, 8, 3
 
 
 class Reached(Exception):
-    """Ends a run whose mean reward over the last steps has reached its goal."""
+    """Ends a run whose mean reward over the last steps has reached its goal, or that is over."""
 
 
 class Reward:
     """The share of an answer's characters that are an "e", times ten. Samples seldom tie on it."""
 
-    def __init__(self, goal: float) -> None:
-        self.__name__, self._goal = "share_of_e", goal
+    def __init__(self, steps: int, goal: float) -> None:
+        self.__name__, self._steps, self._goal = "share_of_e", steps, goal
         self.calls: list[dict[str, float]] = []
 
     def __call__(self, completions: list[Any], completion_ids: list[Any], **_: Any) -> list[float]:
@@ -46,7 +46,8 @@ class Reward:
         scores = [10 * text.count("e") / max(1, len(text)) for text in texts]
         tokens = sum(map(len, completion_ids))
         self.calls.append({"at": time.perf_counter(), "reward": fmean(scores), "tokens": tokens})
-        if len(self.calls) >= WINDOW and final_reward(self.calls) >= self._goal:
+        is_reached = len(self.calls) >= WINDOW and final_reward(self.calls) >= self._goal
+        if is_reached or len(self.calls) == self._steps:
             raise Reached
         return scores
 
@@ -128,7 +129,7 @@ def run_trl(reward: Reward, steps: int, seed: int, folder: str, patched: bool) -
 
 
 def run_here(entry: str, steps: int, seed: int, goal: float) -> None:
-    reward, rollouts = Reward(goal), []
+    reward, rollouts = Reward(steps, goal), []
     with tempfile.TemporaryDirectory() as folder, suppress(Reached):
         if entry == "normfast":
             run_normfast(reward, steps, seed, folder)

@@ -26,7 +26,8 @@ SHORTER = {
     "summarize": "--max-new-tokens 4",
     "bench": "--only beam_step --rounds 1",
 }
-NEEDS_MORE = {"run": "public data sets", "info": "every back end"}  # only parsed here
+NEEDS_MORE = {"run": "public data sets", "info": "every back end"}
+NEEDS_MORE |= {"chat": "a terminal", "push": "a hub"}  # only parsed here
 
 
 def examples():

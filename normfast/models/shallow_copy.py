@@ -12,10 +12,10 @@ from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from normfast.models import internals
-from normfast.models.modifications import is_unmodified
+from normfast.models import adapters, internals
+from normfast.models.modifications import is_unmodified, modification
 from normfast.models.wrappers import unwrap_copy
-from normfast.ops.linear import linear
+from normfast.ops.linear import linear, lora_linear
 
 
 def _linear(module: nn.Linear, x: Tensor) -> Tensor:
@@ -24,6 +24,24 @@ def _linear(module: nn.Linear, x: Tensor) -> Tensor:
 
 def _conv1d(module: Any, x: Tensor) -> Tensor:
     return linear(x, module.weight.T, module.bias)
+
+
+def _lora(module: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Run one of peft's LoRA layers as one op, if it has one plain adapter and no dropout."""
+    base, loras = module.base_layer, adapters.plain_loras(module)
+    if loras and len(loras) == 1 and not (module.training or args or kwargs):
+        weight = base.weight.T if type(base) is Conv1D else base.weight
+        if (out := lora_linear(x, weight, base.bias, *loras[0])) is not None:
+            return out
+    return type(module).forward(module, x, *args, **kwargs)  # type: ignore[no-any-return]
+
+
+def _is_plain_lora(module: Any) -> bool:
+    if adapters.plain_loras(module) is None or not is_unmodified(
+        module.base_layer, nn.Linear, Conv1D
+    ):
+        return False
+    return all(modification(part) is None for part in module.modules())
 
 
 def _gelu(module: nn.Module, x: Tensor) -> Tensor:
@@ -80,6 +98,8 @@ def shallow_copy(model: nn.Module, attention: str | None = None) -> Any:
             state["config"] = reconfigure(state["config"], attention)
         if is_unmodified(module, *_FASTER):
             state["forward"] = partial(_FASTER[kind], module)
+        elif _is_plain_lora(module):
+            state["forward"] = partial(_lora, double)
         elif f"{kind.__module__}.{kind.__name__}" == _DEBERTA:
             state["disentangled_attention_bias"] = partial(_near_positions, double)
         return copies[module]

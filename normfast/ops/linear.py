@@ -55,6 +55,50 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out.view(*shape[:-1], weight.shape[0])
 
 
+class _LoraLinear(torch.autograd.Function):
+    """The adapter's products are too thin for the back end's tiles, so they are torch's."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        low_rank, ctx.scale = (x @ a.T).mul_(scale), scale
+        ctx.save_for_backward(x, weight, a, b, low_rank)
+        return backend.select(x.device).linear(x, weight, bias).addmm_(low_rank, b.T)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, a, b, low_rank = ctx.saved_tensors
+        for_x, _, _, for_a, for_b, _ = ctx.needs_input_grad
+        d_low_rank, product = (grad @ b).mul_(ctx.scale), backend.select(grad.device).linear
+        return (
+            product(grad, weight.T, None).addmm_(d_low_rank, a) if for_x else None,
+            *(None, None),
+            d_low_rank.T @ x if for_a else None,
+            grad.T @ low_rank if for_b else None,
+            None,
+        )
+
+
+def lora_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> Tensor | None:
+    """Return `linear(x, weight, bias) + scale * x @ a.T @ b.T`, with no temporary of that size.
+
+    It is None unless all are plain fp32 tensors on a CPU, and the weight and the bias are frozen.
+    """
+    frozen = [weight] if bias is None else [weight, bias]
+    if torch.is_autocast_enabled("cpu") or any(t.requires_grad for t in frozen):
+        return None
+    if not all(
+        type(t) in _PLAIN and t.is_cpu and t.dtype == torch.float32 for t in (x, a, b, *frozen)
+    ):
+        return None
+    out: Tensor = _LoraLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale)
+    return out.view(*x.shape[:-1], len(weight))
+
+
 class NativeProducts(TorchFunctionMode):
     """Sends this thread's calls of `functional.linear` to `linear`, whatever code makes them.
 

@@ -262,7 +262,8 @@ class Memory(Config):
     title = "Memory"
 
     micro_batch_size: int | None = setting(
-        "The completions in each backward pass. By default all that a process has.",
+        "The completions in each backward pass. By default all that a process has or, on a CPU "
+        "without `fsdp`, those of as many prompts as make a few hundred tokens.",
         default=None,
         minimum=1,
     )

@@ -98,7 +98,9 @@ class Policy(Completer):
             kept = batch.cache.layers[KEPT][0], batch.cache.table
         del batch  # and its KV cache
         contexts = [x for x in encoded for _ in range(seeds.shape[1])]
-        replays = Replays(self, contexts, ids, kept, self.memory.micro_batch_size)
+        is_whole = self.memory.fsdp or self.model.device.type != "cpu"
+        size = self.memory.micro_batch_size or (len(ids) if is_whole else None)
+        replays = Replays(self, contexts, ids, kept, size)
 
         # With its own cache, a model may not give quite the logits of its whole forward pass.
         logprobs = sampled.logprobs if is_packed else replays.logprobs()

@@ -19,10 +19,13 @@ from normfast.train.replays import Replays
 class Rollouts(Completions):
     """A step's R completions, from all the processes, with each prompt's samples together.
 
-    They have T tokens in all. Values for tokens are flat, unpadded and on the CPU.
+    They have T tokens in all. Values for tokens are flat, unpadded and on the CPU. `per_token`
+    repeats [R] values for each token of their rows, and `row_sums` adds up [T] values in each row.
 
     Attributes:
-        prompts, completions, completion_ids: R of each. The ids have the EOS, if one was sampled.
+        prompts: R texts.
+        completions: R texts.
+        completion_ids: R lists, each with its EOS if one was sampled.
         rewards: [R], with a NaN where no reward applied.
         samples_per_prompt: how many consecutive rows have each prompt.
         token_counts: [R].

@@ -9,15 +9,18 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
+from transformers import DynamicCache
 
 import normfast
-from normfast.decoding import cache, packed
+from normfast.decoding import cache, packed, row_cache
 from normfast.decoding.graph import Graphed
 from normfast.devices import choose_device
 from normfast.generation.generate import FallbackWarning
 from normfast.supervised.classifier import train_classifier
 from tests import architectures, tiny
 from tests.hf.compare import VOCAB, prompts
+from tests.hf.test_drafts import near, price
+from tests.hf.test_inputs import embedded, padded
 
 pytestmark = [
     pytest.mark.off_cpu,
@@ -108,6 +111,52 @@ def test_a_step_is_one_replay_and_one_sync(device, counted, search):
         tallies.append(tally)
     _, short, long = tallies
     assert (long.syncs - short.syncs, long.replays - short.replays) == (6, 6)
+
+
+@pytest.mark.parametrize("kind", ["lookup", "model"])
+def test_drafts(device, monkeypatch, kind):
+    price(monkeypatch, 0.05)
+    model = tiny.model("llama", vocab_size=VOCAB)
+    arguments = prompts(model) | {"do_sample": True, "seeds": [1, 2, 3], "max_new_tokens": 16}
+    arguments |= {"temperature": [0.2, 0.5, 1.0], "eos_token_id": 3}
+    drafts = {"prompt_lookup_num_tokens": 4}
+    if kind == "model":
+        drafts = {"assistant_model": moved(near(model), device)}
+    ours = normfast.generate(moved(model, device), **arguments, **drafts)
+    assert_close(ours, normfast.generate(model, **arguments))
+
+
+@pytest.mark.parametrize("kept", ["passed", "frozen"])
+def test_a_chat_that_keeps_its_cache(device, monkeypatch, kept):
+    monkeypatch.setattr(row_cache, "_FIRST_STEPS", 1)
+    monkeypatch.setattr(row_cache, "_SPARE_SLOTS", 1)
+    model = tiny.model("gemma2", vocab_size=VOCAB)
+    there = normfast.patch(moved(model, device), frozen=kept == "frozen")
+    passed = {"past_key_values": DynamicCache(config=model.config)} if kept == "passed" else {}
+    ids, endless = prompts(model, (5, 5))["input_ids"], {"eos_token_id": None, "max_new_tokens": 7}
+    for _ in range(3):
+        asked = torch.cat([ids, ids[:, :2]], 1)
+        ids = there.generate(asked, **endless, **passed)
+        assert_close(ids, model.generate(asked, **endless))
+
+
+def test_right_padding_embeddings_and_shared_prefixes(device):
+    model = tiny.model("llama", vocab_size=VOCAB)
+    alike = torch.randint(3, VOCAB, (1, 20)).repeat(3, 1)
+    alike[1, -2:] = 2
+    for inputs in (padded(model), embedded(model, padded(model)), {"input_ids": alike}):
+        assert_as_on_cpu(model, device, **inputs, max_new_tokens=5)
+
+
+def test_a_forward_under_autocast_is_followed(device):
+    model, seen = moved(tiny.model("llama", vocab_size=VOCAB), device), []
+    if device.type != "cuda":
+        pytest.skip("the pretend device has no autocast")
+    model.forward = torch.autocast(device.type, torch.bfloat16)(model.forward)
+    processors = [lambda ids, scores: seen.append(scores) or scores]
+    ids = prompts(model, [5])["input_ids"].to(device)
+    normfast.generate(model, ids, max_new_tokens=4, logits_processor=processors)
+    assert all(torch.equal(x, x.bfloat16().float()) for x in seen)
 
 
 def test_a_cache_that_grows_is_captured_again(device, monkeypatch):

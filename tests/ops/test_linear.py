@@ -94,3 +94,18 @@ def test_any_codes_products_can_be_made_native(monkeypatch):
     with NativeProducts():
         assert_close([functional.linear(*call) for call in calls], expected)
     assert seen == [6, 1]
+
+
+@pytest.mark.parametrize("by_input", [False, True])
+def test_a_lora_layer_as_one_op(backend, by_input):
+    from normfast.ops.linear import lora_linear
+
+    x, a, b = (torch.randn(*x, requires_grad=True) for x in [(2, 9, 40), (3, 40), (70, 3)])
+    weight, bias = torch.randn(40, 70).T if by_input else torch.randn(70, 40), torch.randn(70)
+    if not x.is_cpu:
+        pytest.skip("it is for the CPU")
+    results = lora_linear(x, weight, bias, a, b, 0.7), x @ (weight + 0.7 * b @ a).T + bias
+    upstream = torch.randn(2, 9, 70)
+    ours, expected = ((y, *torch.autograd.grad(y, (x, a, b), upstream)) for y in results)
+    torch.testing.assert_close(ours, expected, atol=1e-3, rtol=1e-4)
+    assert lora_linear(x, weight, bias.requires_grad_(), a, b, 0.7) is None
