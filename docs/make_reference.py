@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import griffe
 
@@ -24,8 +24,8 @@ def public_objects() -> dict[str, Any]:
 
 
 def parameters(thing: Any) -> dict[str, inspect.Parameter]:
-    is_warning = isinstance(thing, type) and issubclass(thing, Warning)
-    return {} if is_warning else dict(inspect.signature(thing).parameters)
+    is_abstract = isinstance(thing, type) and not {Warning, Protocol}.isdisjoint(thing.__mro__)
+    return {} if is_abstract else dict(inspect.signature(thing).parameters)
 
 
 def sections(thing: Any) -> list[Any]:

@@ -27,7 +27,9 @@ class Completer(LanguageModel):
         )
         self.sampling = sampling
         sentences = sampling.sentences if sampling.stop else 0
-        self._stop = Stop(tokenizer, eos_ids(model, tokenizer), sentences, sampling.stop_strings)
+        self._stop = Stop(
+            tokenizer, eos_ids(model, tokenizer), sentences, sampling.stop_strings or ()
+        )
         self._is_content = functools.cache(lambda token: bool(self._stop.text([token]).strip()))
 
     def check(self, prompts: Sequence[str]) -> int:

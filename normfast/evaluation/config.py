@@ -36,10 +36,10 @@ class Sampling(Config):
     sentences: int = setting(
         "The most sentences in a completion. Each is judged by itself.", default=1, minimum=1
     )
-    stop_strings: Sequence[str] = setting(
+    stop_strings: Sequence[str] | None = setting(
         "A completion also ends with the token that completes one of these.",
-        default=(),
-        flag=Flag(list[str], name="stop_string"),
+        default=None,
+        flag=Flag(list[str]),
     )
     temperature: float = setting("The sampling temperature.", default=1.0, positive=True)
     top_k: int = setting("Sample from this many likeliest tokens. 0 is all.", default=0, minimum=0)
@@ -64,7 +64,7 @@ class Sampling(Config):
 
     def record(self) -> dict[str, Any]:
         """Return the settings as a report or a checkpoint stores them."""
-        return self.values() | {"stop_strings": list(self.stop_strings)}
+        return self.values() | {"stop_strings": list(self.stop_strings or ())}
 
 
 class Reporting(Config):

@@ -19,20 +19,24 @@ from normfast.train.replays import Replays
 class Rollouts(Completions):
     """A step's R completions, from all the processes, with each prompt's samples together.
 
-    They have T tokens in all. Values for tokens are flat, unpadded and on the CPU. `per_token`
-    repeats [R] values for each token of their rows, and `row_sums` adds up [T] values in each row.
+    They have S sentences and T tokens in all. Values for those are flat, unpadded and on the CPU.
+    Besides the attributes below, `rewards` and `token_counts` have a value for each row.
+    `per_token` repeats [R] values for their rows' tokens, and `row_sums` adds up [T] in each row.
 
     Attributes:
         prompts: R texts.
         completions: R texts.
         completion_ids: R lists, each with its EOS if one was sampled.
-        rewards: [R], with a NaN where no reward applied.
-        samples_per_prompt: how many consecutive rows have each prompt.
-        token_counts: [R].
-        truncated: [R] flags of the completions that `max_new_tokens` cut off.
+        content_ids: the same, without special or blank tokens.
+        sentences: each row's parts that were rewarded separately. As a rule there is one.
         logprobs: [T], under the policy that sampled them.
         reference_logprobs: [T], under the starting model, unless the objective needs none.
+        truncated: [R] flags of the completions that `max_new_tokens` cut off.
+        replays: for normfast's own use.
+        sentence_rewards: [S], with a NaN where no reward applied. A row has its lowest.
+        samples_per_prompt: how many consecutive rows have each prompt.
         history: the metrics of the earlier steps.
+        traits: with `hold_guards`, what the guards watch in each row.
     """
 
     reference_logprobs: Tensor | None

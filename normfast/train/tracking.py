@@ -31,6 +31,8 @@ def tracking(
 ) -> Iterator[list[Callable[[Mapping[str, float]], None]]]:
     """Yield a callback for each of the results of `find_trackers`."""
 
+    flat = {name: str(x) if isinstance(x, list) else x for name, x in config.items()}
+
     def start(tracker: Any) -> Callable[[Mapping[str, float]], None]:
         from accelerate import PartialState
 
@@ -40,7 +42,7 @@ def tracking(
             tracker = tracker("normfast", folder) if needs_folder else tracker("normfast")
         tracker.start()
         stack.callback(tracker.finish)
-        tracker.store_init_configuration(dict(config))
+        tracker.store_init_configuration(flat)
         return lambda record: tracker.log(dict(record), step=record["step"])
 
     with ExitStack() as stack:

@@ -69,14 +69,14 @@ def test_a_seed_serves_a_model_with_no_fast_loop(command, tmp_path):
 @pytest.mark.parametrize(
     ("cause", "flags"),
     [
-        ({"cache_implementation": "static"}, []),
-        ({"prompt_lookup_num_tokens": 2}, []),  # shows only once transformers has prepared the call
-        ({"cache_implementation": "static"}, ["--sentences=3", "--jsonl"]),
+        ({"low_memory": True}, []),
+        ({"assistant_early_exit": 1}, []),  # shows only once transformers has prepared the call
+        ({"low_memory": True}, ["--sentences=3", "--jsonl"]),
     ],
     ids=str,
 )
 def test_a_seed_serves_every_other_fallback(command, tmp_path, cause, flags):
-    tiny.save_model(tmp_path)
+    tiny.save_model(tmp_path, architecture="llama")
     transformers.GenerationConfig(eos_token_id=tiny.EOS, **cause).save_pretrained(tmp_path)
     flags = ("--model", tmp_path, "--max-new-tokens=9", *flags)
     first, again, other = (command("generate", "Hi Hi", *flags, "--seed", x) for x in (1, 1, 2))

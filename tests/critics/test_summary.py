@@ -34,7 +34,7 @@ def test_with_no_critic_the_likeliest_candidate_wins(architecture, propose):
 
 def test_a_seed_serves_transformers_loop_and_leaves_torchs_generator_alone():
     model, state = tiny.model("bart"), torch.get_rng_state()
-    model.generation_config.cache_implementation = "static"
+    model.generation_config.low_memory = True
     with pytest.warns(normfast.FallbackWarning):
         first, again, other = (
             summarize(model=model, propose="sampling", seed=seed) for seed in (1, 1, 2)

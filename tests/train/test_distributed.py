@@ -26,6 +26,7 @@ RUNS = {
     "plain": {},
     "one prompt": {"prompts_per_step": 1, "trainable": "all"},
     "lora": {"trainable": "lora", "micro_batch_size": 3, "keep_best": True, "checkpoint_every": 2},
+    "grpo": {"objective": "grpo", "num_iterations": 2, "top_k": 50, "loss_type": "grpo"},
     "sharded": {"trainable": "all", "fsdp": True, "micro_batch_size": 3},
     "sharded lora": {"trainable": "lora", "fsdp": True, "gradient_checkpointing": True},
     "sharded head": {"trainable": "one-head", "fsdp": True, "keep_best": True},
