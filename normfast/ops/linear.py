@@ -95,7 +95,7 @@ def lora_linear(
         type(t) in _PLAIN and t.is_cpu and t.dtype == torch.float32 for t in (x, a, b, *frozen)
     ):
         return None
-    out: Tensor = _LoraLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale)
+    out: Tensor = _LoraLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias, a, b, scale)  # type: ignore[no-untyped-call]
     return out.view(*x.shape[:-1], len(weight))
 
 
