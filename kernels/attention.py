@@ -1,4 +1,8 @@
-"""Attention for one new token a row, over a cache that rows reach through a table of slots."""
+"""Causal attention of each row's newest tokens, over a cache that rows reach through a table.
+
+A program reads a span of one head's keys, a tile at a time, for up to QUERIES of the queries that
+share them: the heads of a group and, in a draft, the next tokens. `merge_spans` joins the spans.
+"""
 
 import triton
 import triton.language as tl
@@ -13,41 +17,92 @@ def attention(
     values: tl.tensor,
     slots: tl.tensor,
     lengths: tl.tensor,
+    counts: tl.tensor,
+    last_tokens: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
+    parts: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     dim: tl.tensor,
     capacity: tl.tensor,
+    tiles: tl.tensor,
+    spans: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     DIM: tl.constexpr,
+    QUERIES: tl.constexpr,
     SLOTS: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
-    """A program takes one head of one row, by online softmax."""
-    program, d = tl.program_id(0).to(tl.int64), tl.arange(0, DIM)
-    row, head = program // heads, program % heads
-    query, length = tl.load(queries + program * dim + d, d < dim, 0.0), tl.load(lengths + row)
-    top, total = tl.full([], -FLT_MAX, tl.float32), tl.zeros([], tl.float32)
-    sums, first = tl.zeros([DIM], tl.float32), tl.maximum(length - window, 0)
-    while first < length:
+    program, d, group = tl.program_id(0).to(tl.int64), tl.arange(0, DIM), heads // kv_heads
+    tile, kv_head = program % tiles, program // tiles % kv_heads
+    span, row = program // (tiles * kv_heads) % spans, program // (tiles * kv_heads * spans)
+    count, first_token = 1, row
+    if counts is not None:
+        count = tl.load(counts + row)
+        first_token = tl.load(last_tokens + row) - count
+    own = tile * QUERIES + tl.arange(0, QUERIES)
+    is_query = own < count * group
+    own = tl.minimum(own, count * group - 1)  # a spare query repeats the last
+    head, ends = kv_head * group + own % group, tl.load(lengths + row) - count + own // group + 1
+    index, in_head = (first_token + own // group) * heads + head, (d < dim)[None, :]
+    query = tl.load(queries + index[:, None] * dim + d[None, :], in_head, 0.0)
+
+    oldest = tl.maximum(tl.min(ends, 0) - window, 0)
+    newest = tl.where(tile * QUERIES < count * group, tl.max(ends, 0), oldest)
+    each = (newest - oldest + spans - 1) // spans
+    first = oldest + span * each
+    end = tl.minimum(first + each, newest)
+    top, total = tl.full([QUERIES], -FLT_MAX, tl.float32), tl.zeros([QUERIES], tl.float32)
+    sums = tl.zeros([QUERIES, DIM], tl.float32)
+    while first < end:
         at = tl.arange(0, SLOTS) + first
-        slot = tl.load(slots + row * capacity + at, at < length, 0)
-        cells = ((slot * kv_heads + head // (heads // kv_heads)) * dim)[:, None] + d[None, :]
-        present = (at < length)[:, None] & (d < dim)[None, :]
-        k = tl.where(present, tl.load(keys + cells, present).to(tl.float32), 0.0)
-        v = tl.where(present, tl.load(values + cells, present).to(tl.float32), 0.0)
-        scores = tl.sum(k * query[None, :], 1) * scale
-        if softcap is not None:
+        slot = tl.load(slots + row * capacity + tl.minimum(at, end - 1))
+        cells = ((slot * kv_heads + kv_head) * dim)[:, None] + d[None, :]
+        k = tl.where(in_head, tl.load(keys + cells, in_head).to(tl.float32), 0.0)
+        v = tl.where(in_head, tl.load(values + cells, in_head).to(tl.float32), 0.0)
+        scores = tl.dot(query, tl.trans(k), input_precision=PRECISION) * scale
+        if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
+        behind = ends[:, None] - at[None, :]
+        is_seen = (at < end)[None, :] & (behind > 0) & (behind <= window)
         if bias is not None:
-            scores += tl.load(bias + head * capacity + at, at < length, 0.0)
-        scores = tl.where(at < length, scores, -INF)
-        higher = tl.maximum(top, tl.max(scores, 0))
-        fade, weights = tl.exp(top - higher), tl.exp(scores - higher)
-        total = total * fade + tl.sum(weights, 0)
-        sums = sums * fade + tl.sum(weights[:, None] * v, 0)
+            scores += tl.load(bias + head[:, None] * capacity + at[None, :], is_seen, 0.0)
+        scores = tl.where(is_seen, scores, -INF)
+        higher = tl.maximum(top, tl.max(scores, 1))
+        fade, weights = tl.exp(top - higher), tl.exp(scores - higher[:, None])
+        total = total * fade + tl.sum(weights, 1)
+        sums = tl.dot(weights, v, sums * fade[:, None], input_precision=PRECISION)
         top = higher
         first += SLOTS
-    tl.store(out + program * dim + d, sums / total, d < dim)
+
+    is_written = is_query[:, None] & in_head
+    if spans == 1:
+        divisor = tl.where(is_query, total, 1.0)[:, None]
+        tl.store(out + index[:, None] * dim + d[None, :], sums / divisor, is_written)
+    else:
+        part = parts + (index * spans + span) * (dim + 2)
+        tl.store(part[:, None] + d[None, :], sums, is_written)
+        tl.store(part + dim, top, is_query)
+        tl.store(part + dim + 1, total, is_query)
+
+
+@triton.jit
+def merge_spans(
+    parts: tl.tensor,
+    merged: tl.tensor,
+    width: tl.tensor,
+    spans: tl.tensor,
+    DIM: tl.constexpr,
+    SPANS: tl.constexpr,
+) -> None:
+    """A program takes one query. Each of its spans has `width` sums, their maximum and total."""
+    index, d, span = tl.program_id(0).to(tl.int64), tl.arange(0, DIM), tl.arange(0, SPANS)
+    part, exists = parts + (index * spans + span) * (width + 2), span < spans
+    tops = tl.load(part + width, exists, -INF)
+    weights = tl.exp(tops - tl.max(tops, 0))
+    sums = tl.load(part[:, None] + d[None, :], exists[:, None] & (d < width)[None, :], 0.0)
+    total = tl.sum(weights * tl.load(part + width + 1, exists, 0.0), 0)
+    tl.store(merged + index * width + d, tl.sum(weights[:, None] * sums, 0) / total, d < width)

@@ -78,11 +78,12 @@ void bind_ops(pybind11::class_<Kernels>& kernels) {
       [](const Kernels& k, Address queries, MatrixTuple keys, MatrixTuple values, Address slots,
          Address lengths, Address bias, Address out, int64_t rows, int64_t heads, int64_t dim,
          int64_t capacity, int64_t window, float scale, float softcap, Address counts,
-         Where where) {
-        k.attention({at<float>(queries), matrix(keys), matrix(values), at<int64_t>(slots),
-                     at<int64_t>(lengths), at<float>(bias), at<float>(out), rows, heads, dim,
-                     capacity, window, scale, softcap, at<int64_t>(counts)},
-                    where);
+         int64_t tokens, int64_t most, int64_t spans, Address parts, Where where) {
+        k.attention(
+            {at<float>(queries), matrix(keys), matrix(values), at<int64_t>(slots),
+             at<int64_t>(lengths), at<float>(bias), at<float>(out), rows, heads, dim, capacity,
+             window, scale, softcap, at<int64_t>(counts), tokens, most, spans, at<float>(parts)},
+            where);
       },
       NoGil());
 }

@@ -137,7 +137,12 @@ struct AttentionArgs {
   int64_t window;  // 0 for none
   float scale;
   float softcap;                    // 0 for none
-  const int64_t* counts = nullptr;  // [rows]: each row's tokens. A GPU takes only null, for 1 each
+  const int64_t* counts = nullptr;  // [rows]: each row's tokens; or null, for 1 each
+
+  // For a GPU, which divides each row's keys into spans, and merges their results.
+  int64_t tokens = 0, most = 1;  // of all the rows, and of any one
+  int64_t spans = 1;
+  float* parts = nullptr;  // [tokens, heads, spans, dim + 2], if there are several spans
 };
 
 }  // namespace normfast

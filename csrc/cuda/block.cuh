@@ -95,14 +95,24 @@ inline void check(cudaError_t status) {
   if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
 }
 
+struct Grid {
+  static constexpr int kMostAcross = 65535;
+
+  int64_t blocks;
+  int across;
+
+  Grid(int64_t blocks, int across = 1) : blocks(blocks), across(across) {}
+};
+
 template <class... Args>
-void launch(void (*kernel)(Args...), int64_t blocks, int threads, Launch on, Args... args) {
-  if (blocks == 0) return;
-  if (blocks > INT32_MAX) throw std::length_error("too many rows for one launch: split the batch");
+void launch(void (*kernel)(Args...), Grid grid, int threads, Launch on, Args... args) {
+  if (grid.blocks == 0) return;
+  if (grid.blocks > INT32_MAX)
+    throw std::length_error("too many rows for one launch: split the batch");
   void* addresses[] = {&args...};
   check(cudaSetDevice(on.device));
-  check(cudaLaunchKernel(kernel, dim3(unsigned(blocks)), dim3(threads), addresses, 0,
-                         static_cast<cudaStream_t>(on.stream)));
+  check(cudaLaunchKernel(kernel, dim3(unsigned(grid.blocks), grid.across), dim3(threads), addresses,
+                         0, static_cast<cudaStream_t>(on.stream)));
 }
 
 }  // namespace normfast::cuda

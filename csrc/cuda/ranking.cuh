@@ -1,8 +1,8 @@
 // Where top-k and top-p cut a row of logits, found without sorting it.
 //
-// `summarize` reads the logits from memory once, a warp to a chunk, so even one row fills the chip.
-// A block to a row then works from those summaries, and reads again only the chunks that reach its
-// cutoff, which are in the cache.
+// `summarize` reads the logits from memory once, a warp to a few chunks, so even one row fills the
+// chip. A block to a row then works from those summaries, and reads again only the chunks that
+// reach its cutoff, which are in the cache.
 #pragma once
 
 #include "cuda/block.cuh"

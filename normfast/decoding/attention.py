@@ -1,8 +1,10 @@
 """Causal attention of a row's newest tokens, in tiles, so that no tensor is length × length."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from normfast.ops.reference import Scoring
@@ -26,6 +28,21 @@ def _band(queries: int, keys: int, window: int, like: Tensor) -> Tensor:
     return like.new_zeros(queries, keys).masked_fill_((behind < 0) | (behind >= window), -torch.inf)
 
 
+def _sdpa(q: Tensor, *inputs: Tensor, **options: Any) -> Tensor:
+    """Call torch's attention, but not cuDNN's, which builds a new plan for each new length.
+
+    torch tries cuDNN first for half precision on recent GPUs. Its switch is for the whole process.
+    """
+    is_switched = not q.is_cpu and torch.backends.cuda.cudnn_sdp_enabled()
+    try:
+        if is_switched:
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        return functional.scaled_dot_product_attention(q, *inputs, **options)  # type: ignore[arg-type]
+    finally:
+        if is_switched:
+            torch.backends.cuda.enable_cudnn_sdp(True)
+
+
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
     """Attend from the [R, H, Q, D] queries of the last Q tokens to [R, H_kv, L, D] keys."""
     (rows, heads, count, _), length = q.shape, k.shape[2]
@@ -34,9 +51,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tenso
         k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     grouped = heads != k.shape[1]
     if count == length == window and not cap:
-        return scaled_dot_product_attention(
-            q, k, v, is_causal=True, scale=scale, enable_gqa=grouped
-        )
+        return _sdpa(q, k, v, is_causal=True, scale=scale, enable_gqa=grouped)
 
     tile = max(16, _CAPPED_SCORES // (rows * heads * window)) if cap else _TILE
     tile = min(tile, _TILE, count)
@@ -48,7 +63,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tenso
         first, end = max(0, end + 1 - window), end + size
         inputs = queries, k[:, :, first:end], v[:, :, first:end], band[-size:, first - end :]
         if not cap:
-            outputs.append(scaled_dot_product_attention(*inputs, scale=scale, enable_gqa=grouped))
+            outputs.append(_sdpa(*inputs, scale=scale, enable_gqa=grouped))
         elif torch.is_grad_enabled():  # compute the scores again, in place of keeping them all
             options = {"use_reentrant": False, "preserve_rng_state": False}
             outputs.append(checkpoint(_capped, *inputs, scale, cap, **options))  # type: ignore[arg-type]

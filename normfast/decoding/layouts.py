@@ -73,7 +73,10 @@ class Extend:
         device = table.device
         self.cache, self.positions = cache, (starts[owners] + offsets).to(device)[None]
         self.slots = table[rows[owners].to(device), self.positions[0]]
-        self._table, self._rows, self._ends, self._counts = table, rows, ends, counts
+        self._most = int(counts.max())
+        self._spans = None
+        if cache is not None:
+            self._spans = table[rows.to(device)], ends.to(device), counts.to(device)
         order = torch.cat(queries)
         is_in_order = torch.equal(order, torch.arange(len(owners), device="cpu"))
         self._queries = None if is_in_order else order.to(device)
@@ -91,17 +94,17 @@ class Extend:
         q, k, v = map(by_token, (q, k, v))
         stored = (k, v) if self.cache is None else self.cache.write(layer, self.slots, k, v)
         kernels = backend.select(q.device)
-        if self.cache is not None and kernels.prefers_span_attention(k.dtype):
-            spans = self._table[self._rows], self._ends, self._counts
-            return kernels.span_attention(q, stored[0], stored[1], *spans, scoring)[None]
+        if self._spans is not None and kernels.prefers_span_attention(k.dtype, self._most):
+            keys, values = stored
+            return kernels.span_attention(q, keys, values, *self._spans, scoring, self._most)[None]
         sources, index = (
             ((k, v), self._queries) if self._earlier is None else (stored, self._earlier)
         )
         queries = self._grouped(q, self._queries, self._query_counts)
-        keys, values = (self._grouped(x, index, self._key_counts) for x in sources)
+        by_group = (self._grouped(x, index, self._key_counts) for x in sources)
         outputs = [
-            causal_attention(*group, scoring).transpose(1, 2).flatten(0, 1)
-            for group in zip(queries, keys, values, strict=True)
+            causal_attention(q, k, v, scoring).transpose(1, 2).flatten(0, 1)
+            for q, k, v in zip(queries, *by_group, strict=True)
         ]
         return _select(outputs[0] if len(outputs) == 1 else torch.cat(outputs), self._outputs)[None]
 

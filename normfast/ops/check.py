@@ -79,7 +79,7 @@ def _attention(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
 
 def _span_attention(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
     keys, values, queries = (logits[:3, :1280] / 4).repeat(1, 10).view(3, 100, 2, 64)
-    slots, counts = (ids[:, None] + 7 * torch.arange(90)) % 100, 10 * ids + 1
+    slots, counts = (ids[:, None] + 7 * torch.arange(90, device=ids.device)) % 100, 10 * ids + 1
     spans = slots, 25 * ids + 1, counts, Scoring(0.1, window=40)
     if kernels.name == "reference":
         keys, values, queries = keys.float(), values.float(), queries.float()
@@ -160,8 +160,8 @@ def _blocks(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
 
 
 _Op = Callable[[Reference, Tensor, Tensor], Any]
-_OPS: list[_Op] = [_sample, _filter_logits, _beam_step, _loss, _attention]
-_CPU_OPS: list[_Op] = [_linear, _quantized_linear, _span_attention, _blocks]
+_OPS: list[_Op] = [_sample, _filter_logits, _beam_step, _loss, _attention, _span_attention]
+_CPU_OPS: list[_Op] = [_linear, _quantized_linear, _blocks]
 
 
 def _tolerance(op: _Op, dtype: torch.dtype) -> dict[str, Any]:

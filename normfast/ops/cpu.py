@@ -14,7 +14,7 @@ from normfast.ops.fused import dense
 from normfast.ops.library import FLOATS
 from normfast.ops.native import Native, address, matrix
 from normfast.ops.quantized import QuantizedWeight, Weight
-from normfast.ops.reference import Scoring, share_a_dtype
+from normfast.ops.reference import share_a_dtype
 
 _cpu = importlib.import_module("normfast._cpu")
 
@@ -125,27 +125,8 @@ class Cpu(Native):
         self._kernels.linear(matrix(x), _weight(weight), _addend(bias), matrix(out), threads)
         return out
 
-    def prefers_span_attention(self, dtype: torch.dtype) -> bool:
+    def prefers_span_attention(self, dtype: torch.dtype, most: int) -> bool:
         return not any(map(self._capabilities.get, _MATRIX_UNITS.get((dtype, True), ())))
-
-    def span_attention(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        slots: Tensor,
-        lengths: Tensor,
-        counts: Tensor,
-        scoring: Scoring,
-    ) -> Tensor:
-        if keys.shape != values.shape or scoring.bias is not None:
-            return super().span_attention(queries, keys, values, slots, lengths, counts, scoring)
-        single, keys, values, slots, lengths, counts = (
-            x.contiguous() for x in (queries.float(), keys, values, slots, lengths, counts)
-        )
-        out = torch.empty_like(single)
-        self._attend(single, keys, values, slots, lengths, scoring, out, counts)
-        return out.to(values.dtype)
 
     def bind_blocks(self, model: Blocks, buffers: Buffers) -> RunBlocks:
         cache, rotations = (list(map(matrix, x)) for x in (buffers.cache, buffers.rotations))

@@ -15,6 +15,9 @@ from normfast.ops.reference import Reference, Scoring, beam_error
 
 _MERGED = 1 << 13  # a GPU's merge of beam offers is quadratic, and beyond this a sort is faster
 _HEAD_DIM = 256  # the most that a GPU's attention holds in registers
+_SHORT_SPAN = 32  # tokens. On a GPU, a longer one repays gathering its keys for torch's attention.
+_SPAN_KEYS, MOST_SPANS = 256, 64  # the fewest keys that are worth a span, and the most of those
+_SPAN_QUERIES = 1 << 14  # times their spans, which is enough to fill a GPU
 
 
 def dense(tensor: Tensor | None) -> Tensor | None:
@@ -84,6 +87,8 @@ class Fused(Reference, ABC):
         lengths: Tensor,
         scoring: Scoring,
         out: Tensor,
+        counts: Tensor | None,
+        most: int,
     ) -> None:
         """Launch attention. The queries, any bias and `out` are fp32."""
 
@@ -187,16 +192,62 @@ class Fused(Reference, ABC):
         lengths: Tensor,
         scoring: Scoring,
     ) -> Tensor:
-        if keys.dtype not in FLOATS or keys.shape != values.shape or keys.shape[2] > _HEAD_DIM:
+        if not _has_kernel(keys, values):
             return super().attention(queries, keys, values, slots, lengths, scoring)
+        return self._attention(queries, keys, values, slots, lengths, scoring, None, 1)
+
+    def prefers_span_attention(self, dtype: torch.dtype, most: int) -> bool:
+        return most <= _SHORT_SPAN
+
+    def span_attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+        counts: Tensor,
+        scoring: Scoring,
+        most: int | None = None,
+    ) -> Tensor:
+        if not _has_kernel(keys, values) or scoring.bias is not None:
+            return super().span_attention(queries, keys, values, slots, lengths, counts, scoring)
+        most = most or len(queries) - len(counts) + 1
+        return self._attention(queries, keys, values, slots, lengths, scoring, dense(counts), most)
+
+    def _attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+        scoring: Scoring,
+        counts: Tensor | None,
+        most: int,
+    ) -> Tensor:
         inputs = [x.contiguous() for x in (queries.float(), keys, values, slots, lengths)]
         if scoring.bias is not None:
             bias = scoring.bias.float().expand(queries.shape[1], slots.shape[1])
             scoring = scoring._replace(bias=bias.contiguous())
         single, keys, values, slots, lengths = inputs
         out = torch.empty_like(single)
-        self._attend(single, keys, values, slots, lengths, scoring, out)
+        self._attend(single, keys, values, slots, lengths, scoring, out, counts, most)
         return out.to(values.dtype)
+
+
+def _has_kernel(keys: Tensor, values: Tensor) -> bool:
+    return keys.dtype in FLOATS and keys.shape == values.shape and keys.shape[2] <= _HEAD_DIM
+
+
+def span_results(queries: Tensor, capacity: int) -> Tensor:
+    """Allocate [tokens, heads, spans, dim + 2] for a GPU's attention, which divides rows' keys.
+
+    The spans follow from the shapes alone, so a CUDA graph can replay the launch.
+    """
+    tokens, heads, dim = queries.shape
+    spans = min(-(-capacity // _SPAN_KEYS), _SPAN_QUERIES // max(1, tokens * heads), MOST_SPANS)
+    return queries.new_empty(tokens if spans > 1 else 0, heads, max(1, spans), dim + 2)
 
 
 def _first(flags: Tensor) -> int:

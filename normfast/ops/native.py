@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from normfast.ops.filters import Filters
-from normfast.ops.fused import Entropy, Fused
+from normfast.ops.fused import Entropy, Fused, span_results
 from normfast.ops.library import FLOATS
 from normfast.ops.reference import Scoring
 
@@ -94,12 +94,15 @@ class Native(Fused):
         lengths: Tensor,
         scoring: Scoring,
         out: Tensor,
-        counts: Tensor | None = None,
+        counts: Tensor | None,
+        most: int,
     ) -> None:
+        parts = span_results(queries, slots.shape[1]) if self.name == "cuda" else None
         self._run(
             *(self._kernels.attention, queries, None, queries.data_ptr()),
             *(matrix(keys.flatten(1)), matrix(values.flatten(1))),
             *map(address, (slots, lengths, scoring.bias, out)),
             *(slots.shape[0], *queries.shape[1:], slots.shape[1]),
             *(scoring.window or 0, scoring.scale, scoring.softcap or 0.0, address(counts)),
+            *(len(queries), most, 1 if parts is None else parts.shape[2], address(parts)),
         )

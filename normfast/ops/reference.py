@@ -264,8 +264,11 @@ class Reference:
         weights = scores.where(visible[:, None, None], -torch.inf).softmax(-1).to(values.dtype)
         return torch.einsum("rkgl,rlkd->rkgd", weights, values[slots]).flatten(1, 2)
 
-    def prefers_span_attention(self, dtype: torch.dtype) -> bool:
-        """Whether `span_attention` is faster than gathering the keys for torch's attention."""
+    def prefers_span_attention(self, dtype: torch.dtype, most: int) -> bool:
+        """Whether `span_attention` is faster than gathering the keys for torch's attention.
+
+        No row has more than `most` new tokens.
+        """
         return False
 
     def span_attention(
@@ -277,6 +280,7 @@ class Reference:
         lengths: Tensor,
         counts: Tensor,
         scoring: Scoring,
+        most: int | None = None,
     ) -> Tensor:
         """Do `attention` for the last counts[r] tokens of each row, whose queries are in order."""
         rows = torch.repeat_interleave(counts)

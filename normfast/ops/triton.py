@@ -9,7 +9,7 @@ import triton
 from torch import Tensor
 
 from normfast.ops.filters import NO_FILTERS, Filters
-from normfast.ops.fused import Entropy, Fused
+from normfast.ops.fused import MOST_SPANS, Entropy, Fused, span_results
 from normfast.ops.reference import CHUNK, Scoring
 
 ranking, sample, beam_step, cross_entropy, attention = (
@@ -20,6 +20,7 @@ ranking, sample, beam_step, cross_entropy, attention = (
 # These suit real vocabularies. A tiny one uses them too, so the tests run the code that users do.
 _TILE = 16  # chunks that a ranking program reads at once
 _BLOCK = 8192  # logits that the loss reads at once
+_QUERIES = 16  # that share a tile of keys, which is the fewest that a product takes
 
 # The arguments that must all be multiples of 16 for a kernel to use vector loads and stores.
 _LAYOUT = {"logits", "row_stride", "vocab", "out", "grad", "grad_stride", "keys", "values", "dim"}
@@ -138,12 +139,26 @@ class Triton(Fused):
         lengths: Tensor,
         scoring: Scoring,
         out: Tensor,
+        counts: Tensor | None,
+        most: int,
     ) -> None:
-        (rows, heads, dim), capacity = queries.shape, slots.shape[1]
-        _launch(
-            *(attention.attention, rows * heads, queries, keys, values, slots, lengths),
-            *(scoring.bias, out, heads, keys.shape[1], dim, capacity, scoring.window or capacity),
-            *(float(scoring.scale), float(scoring.softcap) if scoring.softcap else None),
-            DIM=triton.next_power_of_2(dim),
-            SLOTS=32,
+        (tokens, heads, dim), (rows, capacity), kv_heads = queries.shape, slots.shape, keys.shape[1]
+        tiles, parts = (
+            triton.cdiv(most * heads // kv_heads, _QUERIES),
+            span_results(queries, capacity),
         )
+        spans, width = parts.shape[2], max(16, triton.next_power_of_2(dim))
+        _launch(
+            *(attention.attention, rows * spans * kv_heads * tiles, queries, keys, values, slots),
+            *(lengths, counts, None if counts is None else counts.cumsum(0), scoring.bias, out),
+            *(parts, heads, kv_heads, dim, capacity, tiles, spans, scoring.window or capacity),
+            *(float(scoring.scale), float(scoring.softcap or 0)),
+            DIM=width,
+            QUERIES=_QUERIES,
+            SLOTS=32,
+            # TF32 holds a half-precision number exactly.
+            PRECISION="ieee" if keys.dtype == torch.float32 else "tf32",
+        )
+        if spans > 1:
+            merging = attention.merge_spans, tokens * heads, parts, out, dim, spans
+            _launch(*merging, DIM=width, SPANS=MOST_SPANS)

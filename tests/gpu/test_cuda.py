@@ -36,6 +36,31 @@ def test_nvcc_prints_no_warning(tmp_path, source):
     assert nvcc("-arch=sm_90", "-ptx", source, "-o", tmp_path / "out.ptx") == ""
 
 
+def disassembly(source, kernel, folder):
+    """Return the sm_90 instructions of the one kernel whose mangled name matches `kernel`."""
+    tools = Path(pytest.importorskip("triton").__file__).parent / "backends/nvidia/bin"
+    nvcc("-arch=sm_90", "-cubin", CSRC / "cuda" / source, "-o", folder / "out.cubin")
+    text = subprocess.check_output([tools / "nvdisasm", "-c", folder / "out.cubin"], text=True)
+    parts = re.split(r"^\.text\.", text, flags=re.MULTILINE)
+    (body,) = (x for x in parts if re.search(kernel, x.partition("\n")[0]))
+    return re.findall(r"/\*[0-9a-f]{4}\*/\s+(?:@\S+ )?(\S+)", body)
+
+
+@needs_nvcc
+def test_attention_has_eight_loads_of_128_bits_in_flight(tmp_path):
+    instructions = disassembly("attention.cu", "attention_kernel.*DtypeE2ELb1", tmp_path)
+    loads = [x for x in instructions if x.startswith("LDG")]
+    assert sum(".128" in x for x in loads) == 8 and not any("16" in x for x in loads)
+
+
+@needs_nvcc
+def test_the_samplers_first_pass_takes_under_100_instructions_for_512_bytes(tmp_path):
+    instructions = disassembly("ranking.cu", "summarize_kernel.*DtypeE2ELb1", tmp_path)
+    chunks = sum(x.startswith("LDG") and ".128" in x for x in instructions)
+    assert len([x for x in instructions if not x.startswith("NOP")]) < 100 * chunks
+    assert not any(x.startswith(("CALL", "MUFU.RCP64", "I2F")) for x in instructions)  # divisions
+
+
 @needs_nvcc
 def test_the_samplers_ptx_takes_the_log_of_min_p(tmp_path):
     nvcc("-arch=sm_90", "-ptx", "-lineinfo", CSRC / "cuda/sample.cu", "-o", tmp_path / "out.ptx")

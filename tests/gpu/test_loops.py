@@ -148,6 +148,19 @@ def test_right_padding_embeddings_and_shared_prefixes(device):
         assert_as_on_cpu(model, device, **inputs, max_new_tokens=5)
 
 
+def test_attention_keeps_away_from_cudnn(device, monkeypatch):
+    seen, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def watching(*inputs, **options):
+        seen.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*inputs, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watching)
+    model = moved(tiny.model("llama", vocab_size=VOCAB), device)
+    normfast.generate(model, **prompts(model, [40]), max_new_tokens=1)
+    assert seen == [False] * 2 and torch.backends.cuda.cudnn_sdp_enabled()
+
+
 def test_a_forward_under_autocast_is_followed(device):
     model, seen = moved(tiny.model("llama", vocab_size=VOCAB), device), []
     if device.type != "cuda":

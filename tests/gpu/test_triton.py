@@ -49,6 +49,9 @@ def launch_all(logits, extras):
     states = logits.new_empty(2, 4, 64)
     scoring = Scoring(1.0, 5, 2.0, torch.ones(4, 1)) if extras else Scoring(1.0)
     kernels.attention(states, states, states, ids[:, None], ids, scoring)
+    kernels.span_attention(
+        states, states, states, ids[:, None].expand(2, 600), ids, ids, Scoring(1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,3 +87,12 @@ def test_the_suite_needs_few_variants():
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not full", *arguments]
     output = subprocess.check_output(command, cwd=ROOT, text=True)
     assert 8 <= int(re.search(r"(\d+) Triton variants", output)[1]) <= 200
+
+
+def test_attention_reads_the_cache_16_bytes_at_a_time(compiled):
+    from normfast.ops.triton import Triton
+
+    states, ids = torch.empty(2, 4, 64, dtype=torch.bfloat16), torch.arange(2)
+    Triton().attention(states, states, states, ids[:, None], ids, Scoring(1.0))
+    ptx = compiled[0].asm["ptx"]
+    assert "ld.global.v4.b32" in ptx and "ld.global.b16" not in ptx and "mma." in ptx

@@ -1,4 +1,3 @@
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -44,15 +43,15 @@ def test_each_row_attends_to_its_own_slots(backend, dtype, dim, kv_heads, window
 )
 def test_spans_and_long_rows(backend, set_threads, dim, kv_heads, window, softcap, threads):
     """The rows cross the kernel's tiles of keys, its spans of keys, and its groups of queries."""
-    if backend not in BUILDS:
-        pytest.skip("only the CPU has a kernel for spans")
     set_threads(threads)
-    lengths, counts = torch.tensor([1100, 1, 150, 530]), torch.tensor([1, 1, 150, 30])
-    queries, (keys, values) = torch.randn(182, 3, dim), torch.randn(2, 300, kv_heads, dim)
+    most = 150 if backend in BUILDS else 7  # the others are given only short spans
+    lengths, counts = torch.tensor([1100, 1, most, 530]), torch.tensor([1, 1, most, most // 5 + 1])
+    queries, (keys, values) = torch.randn(counts.sum(), 3, dim), torch.randn(2, 300, kv_heads, dim)
     slots, scoring = torch.randint(299, (4, 1100)), Scoring(0.3, window, softcap)
     keys[299] = values[299] = torch.nan
     slots[torch.arange(1100) >= lengths[:, None]] = 299
-    out = select(keys.device).span_attention(queries, keys, values, slots, lengths, counts, scoring)
+    inputs = queries, keys, values, slots, lengths, counts
+    out = select(keys.device).span_attention(*inputs, scoring, most)
     for row, (own, found) in enumerate(
         zip(*(x.split(counts.tolist()) for x in (queries, out)), strict=True)
     ):

@@ -20,15 +20,15 @@
 #define __shared__ static
 
 struct dim3 {
-  explicit dim3(unsigned x = 0) : x(x) {}
-  unsigned x;
+  explicit dim3(unsigned x = 0, unsigned y = 1) : x(x), y(y) {}
+  unsigned x, y;
 };
 
 struct alignas(16) uint4 {
   uint32_t x, y, z, w;
 };
 
-inline dim3 threadIdx, blockIdx, blockDim;
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace host {
 
@@ -138,6 +138,7 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
   return votes;
 }
 
+inline float __fdividef(float a, float b) { return a / b; }
 inline int __ffs(unsigned x) { return __builtin_ffs(x); }
 inline int __clz(unsigned x) { return x ? __builtin_clz(x) : 32; }
 inline int atomicAdd(int* to, int x) { return std::exchange(*to, *to + x); }
@@ -152,8 +153,10 @@ template <class... Args>
 cudaError_t cudaLaunchKernel(void (*kernel)(Args...), dim3 grid, dim3 block, void** args, size_t,
                              cudaStream_t) {
   if (!grid.x || !block.x || block.x % 32 || block.x > 1024) return cudaErrorInvalidConfiguration;
-  blockDim = block;
+  blockDim = block, gridDim = grid;
   host::body = [&] { host::call(kernel, args, std::index_sequence_for<Args...>{}); };
-  for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) host::run_block(blockIdx.x % 2);
+  for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
+    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) host::run_block(blockIdx.x % 2);
+  }
   return cudaSuccess;
 }
