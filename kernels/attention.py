@@ -7,7 +7,7 @@ share them: the heads of a group and, in a draft, the next tokens. `merge_spans`
 import triton
 import triton.language as tl
 
-from normfast._kernels.convert import FLT_MAX, INF
+from normfast._kernels.convert import FLT_MAX, INF, store_rounded
 
 
 @triton.jit
@@ -48,7 +48,8 @@ def attention(
     own = tl.minimum(own, count * group - 1)  # a spare query repeats the last
     head, ends = kv_head * group + own % group, tl.load(lengths + row) - count + own // group + 1
     index, in_head = (first_token + own // group) * heads + head, (d < dim)[None, :]
-    query = tl.load(queries + index[:, None] * dim + d[None, :], in_head, 0.0)
+    own_queries = queries + index[:, None] * dim + d[None, :]
+    query = tl.load(own_queries, in_head, 0.0)
 
     oldest = tl.maximum(tl.min(ends, 0) - window, 0)
     newest = tl.where(tile * QUERIES < count * group, tl.max(ends, 0), oldest)
@@ -63,6 +64,8 @@ def attention(
         cells = ((slot * kv_heads + kv_head) * dim)[:, None] + d[None, :]
         k = tl.where(in_head, tl.load(keys + cells, in_head).to(tl.float32), 0.0)
         v = tl.where(in_head, tl.load(values + cells, in_head).to(tl.float32), 0.0)
+        if DIM > 128:  # too wide to stay in registers
+            query = tl.load(own_queries, in_head, 0.0, volatile=True)
         scores = tl.dot(query, tl.trans(k), input_precision=PRECISION) * scale
         if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
@@ -81,7 +84,7 @@ def attention(
     is_written = is_query[:, None] & in_head
     if spans == 1:
         divisor = tl.where(is_query, total, 1.0)[:, None]
-        tl.store(out + index[:, None] * dim + d[None, :], sums / divisor, is_written)
+        store_rounded(out + index[:, None] * dim + d[None, :], sums / divisor, is_written)
     else:
         part = parts + (index * spans + span) * (dim + 2)
         tl.store(part[:, None] + d[None, :], sums, is_written)
@@ -105,4 +108,5 @@ def merge_spans(
     weights = tl.exp(tops - tl.max(tops, 0))
     sums = tl.load(part[:, None] + d[None, :], exists[:, None] & (d < width)[None, :], 0.0)
     total = tl.sum(weights * tl.load(part + width + 1, exists, 0.0), 0)
-    tl.store(merged + index * width + d, tl.sum(weights[:, None] * sums, 0) / total, d < width)
+    mixed = tl.sum(weights[:, None] * sums, 0) / total
+    store_rounded(merged + index * width + d, mixed, d < width)

@@ -45,6 +45,7 @@ def pytest_configure(config):
     )
     settings.load_profile("seeded")
     if device == "pretend":
+        os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
         from tests.gpu import pretend
 
         pretend.install()

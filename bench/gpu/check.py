@@ -26,6 +26,7 @@ import torch
 ROOT = Path(__file__).parents[2]
 PYTEST = [sys.executable, "-m", "pytest", "-v", "--tb=short", "-m", "not full"]
 PYTEST += ["--instant-tracebacks", "--no-summary"]
+SPEED = [sys.executable, "bench/gpu/speed.py"]
 DTYPES = ("bf16", "fp32", "fp16")
 # The conformance suite in parts, so that several processes share Triton's compiling.
 OPS = {f"ops in {dtype}": dtype for dtype in DTYPES}
@@ -72,22 +73,26 @@ def tests(rehearse: bool) -> dict[str, Stage]:
     stages = {"normfast info --check": Stage([sys.executable, "-m", "normfast", "info", "--check"])}
     on_device = [*PYTEST, "--device=pretend" if rehearse else "--device=cuda"]
     loops = [*on_device, "tests/gpu/test_loops.py", "tests/gpu/test_steering.py"]
+    steps = [*on_device, "tests/gpu/test_kept_graphs.py", "tests/gpu/test_fused_step.py"]
     for name in ("cuda", "triton"):
         if name == "cuda" or not rehearse:  # Triton's interpreter cannot run on the pretend GPU
             stages[f"{name}: generate and train"] = Stage([*loops, f"--device-backend={name}"])
+            stages[f"{name}: kept and fused steps"] = Stage([*steps, f"--device-backend={name}"])
             launches = [*on_device, f"--backend={name}", "tests/gpu/test_launches.py"]
             stages[f"{name}: graphs and streams"] = Stage(launches)
         suite = [*PYTEST, "--effort=0.001"] if rehearse else on_device
         for part, keywords in OPS.items():
             command = [*suite, f"--backend={name}", "tests/ops", "-k", keywords]
             stages[f"{name}: {part}"] = Stage(command)
+    if not rehearse:  # torch keeps the compiled code on disk, so the timings need not wait for it
+        stages = {"compile the peer": Stage([*SPEED, "compile_peer"])} | stages
     return stages
 
 
 def timings(rehearse: bool) -> dict[str, Stage]:
     tiny = [*PYTEST, "--device=pretend", "tests/gpu/test_speed.py", "-k"]
-    command = tiny if rehearse else [sys.executable, "bench/gpu/speed.py"]
-    return {f"timing: {x}": Stage([*command, x]) for x in ("sampling", "generate", "loss")}
+    parts = ("sampling", "loss", "generate", "rl_step", "compiled_peer")
+    return {f"timing: {x}": Stage([*(tiny if rehearse else SPEED), x]) for x in parts}
 
 
 def sanitizers() -> dict[str, Stage]:

@@ -1,19 +1,23 @@
 """Each GPU back end beside its peers, in bf16, on random weights and logits. Prints Markdown.
 
-python bench/gpu/speed.py [sampling] [loss] [generate]
+python bench/gpu/speed.py [sampling] [loss] [generate] [rl_step] [compiled_peer]
 """
 
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from itertools import pairwise, product
 from statistics import median
+from typing import Any
 
 import torch
 import transformers as hf
+from tokenizers import Tokenizer, models, pre_tokenizers
 from torch import Tensor
 from torch.nn import functional
 
@@ -30,25 +34,28 @@ class Sizes:
     vocab: int = 128_256
     sampled_rows: tuple[int, ...] = (1, 32, 256)
     loss_rows: int = 8192
-    layers: int = 12
-    width: int = 768
-    new_tokens: int = 40
+    layers: int = 16  # with this width and vocabulary, 1.2 billion parameters
+    width: int = 2048
+    head_dim: int = 64
+    new_tokens: int = 64
     prompts: tuple[int, ...] = (1, 32)
+    positions: tuple[int, ...] = (128, 4096)
     calls: int = 20  # in one graph, so that its own launch counts for little
     rounds: int = 7
+    model_rounds: int = 3
 
 
-def seconds(work: Work, rounds: int, calls: int = 1) -> float:
+def seconds(work: Work, rounds: int, calls: int = 1, warm_ups: int = 2) -> float:
     """The median time of a call, to the end of its work on the device."""
     times = []
-    for _ in range(2 + rounds):
+    for _ in range(warm_ups + rounds):
         torch.cuda.synchronize()
         start = time.perf_counter()
         for _ in range(calls):
             work()
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return median(times[2:]) / calls
+    return median(times[warm_ups:]) / calls
 
 
 def graph_seconds(work: Callable[[], Tensor], sizes: Sizes) -> float:
@@ -139,25 +146,110 @@ def loss(sizes: Sizes) -> Iterator[str]:
     yield from rows(f"loss, forward and backward, {shape[0]:,} × {shape[1]:,}", entries)
 
 
-def generate(sizes: Sizes) -> Iterator[str]:
-    vocab = min(sizes.vocab, 50_257)
-    config = hf.GPT2Config(vocab_size=vocab, n_layer=sizes.layers, n_embd=sizes.width)
-    model = hf.GPT2LMHeadModel(config).to(choose_device(), torch.bfloat16).eval()
-    for count in sizes.prompts:
-        ids = torch.randint(vocab, (count, 24), device=model.device)
+def llama(sizes: Sizes, dtype: torch.dtype = torch.bfloat16) -> Any:
+    heads = sizes.width // sizes.head_dim
+    config = hf.LlamaConfig(
+        vocab_size=sizes.vocab,
+        hidden_size=sizes.width,
+        intermediate_size=4 * sizes.width,
+        num_hidden_layers=sizes.layers,
+        num_attention_heads=heads,
+        num_key_value_heads=max(1, heads // 4),
+        max_position_embeddings=max(sizes.positions) + sizes.new_tokens,
+        tie_word_embeddings=True,
+    )
+    with choose_device():
+        return hf.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def workloads(sizes: Sizes) -> Iterator[tuple[str, dict[str, Any]]]:
+    for count, length in product(sizes.prompts, sizes.positions):
+        ids = torch.randint(sizes.vocab, (count, length), device=choose_device())
         arguments = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "pad_token_id": 0}
-        arguments |= {"do_sample": True, "top_p": 0.95, "top_k": 0}
-        arguments |= dict.fromkeys(["min_new_tokens", "max_new_tokens"], sizes.new_tokens)
-        ours, theirs = partial(normfast.generate, model), model.generate
-        entries = on_each_backend("", partial(seconds, partial(ours, **arguments), sizes.rounds))
-        entries["transformers"] = partial(seconds, partial(theirs, **arguments), sizes.rounds)
-        yield from rows(f"generate, GPT-2's shape, top-p 0.95, {count} prompts", entries)
+        arguments |= {"do_sample": True, "top_k": 50, "top_p": 0.9, "eos_token_id": None}
+        name = f"generate, Llama, {count} × {length:,} + {sizes.new_tokens}"
+        yield name, arguments | {"max_new_tokens": sizes.new_tokens}
 
 
-PARTS = {part.__name__: part for part in (sampling, loss, generate)}
+def timed_generate(
+    model: Any, sizes: Sizes, arguments: dict[str, Any], prepare: Callable[[Any], Any]
+) -> float:
+    work = partial(prepare(model).generate, **arguments)
+    return seconds(work, sizes.model_rounds, warm_ups=1)
+
+
+def generate(sizes: Sizes) -> Iterator[str]:
+    model = llama(sizes)
+    frozen = partial(normfast.patch, frozen=True, cache_bytes=0)  # so it still reads each prompt
+    for name, arguments in workloads(sizes):
+        timed = partial(timed_generate, model, sizes, arguments)
+        entries = on_each_backend("", partial(timed, normfast.patch))
+        entries["normfast, frozen"] = partial(timed, frozen)
+        entries["transformers"] = partial(timed, normfast.unpatch)
+        yield from rows(name, entries)
+
+
+def compiled_peer(sizes: Sizes, prepares_only: bool = False) -> Iterator[str]:
+    """transformers compiles its step when it has a static cache. The compiling is not timed."""
+    model = llama(sizes)
+    for name, arguments in workloads(sizes):
+        static = arguments | {"cache_implementation": "static"}
+        if prepares_only:
+            model.generate(**static)
+            continue
+        entries = {
+            "normfast": partial(timed_generate, model, sizes, arguments, normfast.patch),
+            "transformers, compiled": partial(
+                timed_generate, model, sizes, static, normfast.unpatch
+            ),
+        }
+        yield from rows(name, entries)
+
+
+def rl_step(sizes: Sizes) -> Iterator[str]:
+    """A GRPO step with LoRA, from one call of the reward to the next."""
+    vocab = {f"<{index}>": index for index in range(sizes.vocab)}
+    words = Tokenizer(models.WordLevel(vocab, unk_token="<0>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<2>")
+    ids = torch.randint(3, sizes.vocab, (8, min(sizes.positions))).tolist()
+
+    def measure() -> float:
+        calls = []
+
+        def reward(completions: list[str], **_: Any) -> list[float]:
+            calls.append(time.perf_counter())
+            return [text.count("7") / 100 for text in completions]
+
+        with tempfile.TemporaryDirectory() as folder:
+            normfast.train(
+                llama(sizes, torch.float32),
+                tokenizer=tokenizer,
+                prompts=tokenizer.batch_decode(ids),
+                reward=reward,
+                objective="grpo",
+                trainable="lora",
+                precision="bf16",
+                steps=2 + sizes.model_rounds,
+                prompts_per_step=4,
+                samples_per_prompt=8,
+                max_new_tokens=sizes.new_tokens,
+                stop=None,
+                eval_samples=0,
+                output_dir=folder,
+                progress=False,
+            )
+        return median(b - a for a, b in pairwise(calls[-1 - sizes.model_rounds :]))
+
+    work = f"GRPO step, Llama with LoRA, 4 × 8 × ({len(ids[0])} + {sizes.new_tokens})"
+    yield from rows(work, {"normfast": measure})
+
+
+PARTS = {part.__name__: part for part in (sampling, loss, generate, rl_step, compiled_peer)}
 
 if __name__ == "__main__":
     torch.manual_seed(0)
+    parts = PARTS | {"compile_peer": partial(compiled_peer, prepares_only=True)}
     for name in sys.argv[1:] or PARTS:
-        for line in PARTS[name](Sizes()):
+        for line in parts[name](Sizes()):
             print(line, flush=True)

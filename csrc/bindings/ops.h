@@ -81,7 +81,7 @@ void bind_ops(pybind11::class_<Kernels>& kernels) {
          int64_t tokens, int64_t most, int64_t spans, Address parts, Where where) {
         k.attention(
             {at<float>(queries), matrix(keys), matrix(values), at<int64_t>(slots),
-             at<int64_t>(lengths), at<float>(bias), at<float>(out), rows, heads, dim, capacity,
+             at<int64_t>(lengths), at<float>(bias), at<void>(out), rows, heads, dim, capacity,
              window, scale, softcap, at<int64_t>(counts), tokens, most, spans, at<float>(parts)},
             where);
       },

@@ -132,7 +132,7 @@ struct AttentionArgs {
   const int64_t* slots;    // [rows, capacity]
   const int64_t* lengths;  // [rows]
   const float* bias;       // [heads, capacity], added to every row's scores; or null
-  float* out;              // as queries
+  void* out;               // as queries: fp32 on a CPU, and of the values' dtype on a GPU
   int64_t rows, heads, dim, capacity;
   int64_t window;  // 0 for none
   float scale;

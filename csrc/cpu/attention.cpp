@@ -104,7 +104,7 @@ class Attender {
         to[0] = running_[i].max, to[1] = total;
       } else {
         const float inverse = 1 / total;
-        std::transform(sums, sums + dim, args_.out + offset(i),
+        std::transform(sums, sums + dim, static_cast<float*>(args_.out) + offset(i),
                        [=](float x) { return x * inverse; });
       }
     }
@@ -222,7 +222,8 @@ class Attender {
 void merge(const AttentionArgs& args, const Task& task, int64_t head, const float* parts) {
   const int64_t dim = args.dim, stride = args.heads * (dim + 2);
   const float* first = parts + task.part * stride + head * (dim + 2);
-  float *out = args.out + (task.token * args.heads + head) * dim, top = -FLT_MAX, total = 0;
+  float* out = static_cast<float*>(args.out) + (task.token * args.heads + head) * dim;
+  float top = -FLT_MAX, total = 0;
   for (int64_t i = 0; i < task.parts; ++i) top = std::max(top, first[i * stride + dim]);
   std::fill_n(out, dim, 0.f);
   for (int64_t i = 0; i < task.parts; ++i) {

@@ -96,6 +96,10 @@ struct Merged {
       sum += weight * part[d], total += weight * part[dim + 1];
     }
   }
+
+  __device__ void write_to(const AttentionArgs& args, int64_t query, int d) const {
+    write({args.out, args.values.dtype, 0, args.dim, args.dim, 1}, query, d, sum / total);
+  }
 };
 
 template <Dtype dtype, bool kAligned>
@@ -182,7 +186,7 @@ __global__ void __launch_bounds__(kWarps* kWarp) attention_kernel(AttentionArgs 
     const Merged merged(results[0][q], kWarps, kQueries * (kMaxDim + 2), dim, element);
     const int64_t index = tile.index(q, args.heads);
     if (args.spans == 1) {
-      args.out[index * dim + element] = merged.sum / merged.total;
+      merged.write_to(args, index, element);
       continue;
     }
     float* part = args.parts + (index * args.spans + tile.span) * (dim + 2);
@@ -197,7 +201,7 @@ __global__ void merge_spans_kernel(AttentionArgs args) {
   if (int(threadIdx.x) >= dim) return;
   const float* parts = args.parts + blockIdx.x * args.spans * (dim + 2);
   const Merged merged(parts, int(args.spans), dim + 2, dim, threadIdx.x);
-  args.out[blockIdx.x * args.dim + threadIdx.x] = merged.sum / merged.total;
+  merged.write_to(args, blockIdx.x, threadIdx.x);
 }
 
 template <Dtype dtype>

@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
   __shared__ int taken;
   if (threadIdx.x == 0) taken = 0;  // the ranking's barriers publish it
   const int64_t r = blockIdx.x, n = args.offers();
-  const Ranking row(args.logits, r, chunks);
+  Ranking row(args.logits, r, chunks);
   Candidate* out = offers + r * n;
   if (!args.valid(r, row.max())) {
     for (int64_t i = threadIdx.x; i < n; i += blockDim.x) out[i] = {NAN, 0, 0};

@@ -2,7 +2,8 @@
 //
 // `summarize` reads the logits from memory once, a warp to a few chunks, so even one row fills the
 // chip. A block to a row then works from those summaries, and reads again only the chunks that
-// reach its cutoff, which are in the cache.
+// reach its cutoff, which are in the cache. Under top-k it reads those once, and gathers the few
+// tokens that may survive into shared memory, where it selects and draws.
 #pragma once
 
 #include "cuda/block.cuh"
@@ -52,6 +53,11 @@ struct ChunkGrid {
 // Fills the workspace's chunks, and returns them.
 Chunk* summarize(const Matrix& logits, const BatchFilters& filters, Launch on);
 
+struct Token {
+  float logit;
+  int32_t id;
+};
+
 // One row, for one block. Every thread calls every method, and all get the same answer.
 class Ranking {
  public:
@@ -67,6 +73,11 @@ class Ranking {
   __device__ float logit(int32_t id) const {
     return id < logits_.cols ? read(logits_, row_, id) : -INFINITY;
   }
+
+  // Whether every token that reaches `floor` is among the survivors. Those are in order, and thread
+  // i has the i-th, or else one that no cutoff keeps.
+  __device__ bool holds(float floor) const { return held_ && floor >= floor_; }
+  __device__ Token survivor(int i) const { return i < held_ ? survivors()[i] : Token{NAN, 0}; }
 
   // Calls visit(index, chunk) in one thread for each chunk.
   template <class Visit>
@@ -91,6 +102,11 @@ class Ranking {
   // Calls visit(logit, id) in one thread for each token that reaches `floor`.
   template <class Visit>
   __device__ void each_token(float floor, Visit visit) const {
+    if (holds(floor)) {
+      const Token own = survivor(threadIdx.x);
+      if (own.logit >= floor) visit(own.logit, own.id);
+      return;
+    }
     each_chunk(floor, [&](Chunk&, int id, const Group& g) {
 #pragma unroll
       for (int i = 0; i < kGroup; ++i) {
@@ -106,15 +122,18 @@ class Ranking {
   }
 
   // The k best tokens and all that tie with the last. No filter if k is 0.
-  __device__ Cutoff top_k(double k) const {
+  __device__ Cutoff top_k(double k) {
     if (k == 0 || k >= logits_.cols) return {};
-    return stricter({value(kth(int(k)).key)}, {});
+    const float floor = gather(int(k));
+    return stricter({held_ ? survivor(int(k) - 1).logit : value(kth(floor, int(k)).key)}, {});
   }
 
   // Exactly the n best tokens, with those at -inf if need be.
-  __device__ Cutoff best(int64_t n) const {
+  __device__ Cutoff best(int64_t n) {
     if (n >= logits_.cols) return {-INFINITY};
-    const Crossing<int> edge = kth(int(n));
+    const float floor = gather(int(n));
+    if (held_) return {survivor(int(n) - 1).logit, survivor(int(n) - 1).id};
+    const Crossing<int> edge = kth(floor, int(n));
     return among_ties(value(edge.key), int(n) - edge.above, edge.within);
   }
 
@@ -169,16 +188,47 @@ class Ranking {
     });
   }
 
-  // If k chunks reach a bound then so do k tokens, and only those chunks need be read.
-  __device__ Crossing<int> kth(int k) const {
-    float floor = -INFINITY;
-    if (k < count_) {
-      const auto maxima = [&](auto add) {
-        each_summary([&](int, Chunk& chunk) { add(key(chunk.max), [] { return 1; }); });
-      };
-      floor = value(cross(key(floor), key(max_), k, maxima).key);
-    }
+  __device__ Crossing<int> kth(float floor, int k) const {
     return descend(floor, k, [](float) { return 1; });
+  }
+
+  __device__ static Token* survivors() {
+    __shared__ Token tokens[kMaxThreads];
+    return tokens;
+  }
+
+  // Returns a floor that k tokens reach: if k chunks reach a bound, then so do k tokens. All that
+  // reach it become the survivors, unless they outnumber the threads.
+  __device__ float gather(int k) {
+    __shared__ int found;
+    held_ = 0;
+    if (k >= count_) return -INFINITY;
+    if (threadIdx.x == 0) found = 0;  // the select's barriers publish it
+    const auto maxima = [&](auto add) {
+      each_summary([&](int, Chunk& chunk) { add(key(chunk.max), [] { return 1; }); });
+    };
+    floor_ = value(cross(key(-INFINITY), key(max_), k, maxima).key);
+    each_token(floor_, [&](float x, int32_t id) {
+      const unsigned place = atomicAdd(&found, 1);
+      if (place < blockDim.x) survivors()[place] = {x, id};
+    });
+    __syncthreads();
+    // A token's place is the number of better ones, so the order in which they came is forgotten.
+    const unsigned count = unsigned(found) <= blockDim.x ? found : 0;
+    Token own{};
+    int place = 0;
+    if (threadIdx.x < count) {
+      own = survivors()[threadIdx.x];
+      const Cutoff above{own.logit, own.id - 1};
+      for (unsigned i = 0; i < count; ++i) {
+        place += above.keeps(survivors()[i].logit, survivors()[i].id);
+      }
+    }
+    __syncthreads();
+    if (threadIdx.x < count) survivors()[place] = own;
+    __syncthreads();
+    held_ = count;
+    return floor_;
   }
 
   // Keeps the `wanted` lowest ids of the `ties` tokens at `logit`.
@@ -207,7 +257,8 @@ class Ranking {
   const int64_t row_;
   const int count_;
   Chunk* const chunks_;
-  float max_;
+  float max_, floor_ = INFINITY;
+  int held_ = 0;  // survivors
 };
 
 }  // namespace normfast::cuda

@@ -29,14 +29,15 @@ class Race {
 
 class Sampler {
  public:
-  __device__ Sampler(const Ranking& row, double temperature)
+  __device__ Sampler(Ranking& row, double temperature)
       : row(row), softmax_(row.max(), temperature) {}
 
-  const Ranking& row;
+  Ranking& row;
 
   __device__ double weigh(Cutoff field) {
     if (!(field < weighed_ || weighed_ < field)) return total_;
     weighed_ = field;
+    if (row.holds(field.logit)) return total_ = weigh_survivors(field);
     if (!field.keeps_all()) {
       row.each_chunk(field.logit, [&](Chunk& chunk, int id, const Group& g) {
         float sum = 0;
@@ -57,8 +58,9 @@ class Sampler {
   }
 
   __device__ int32_t propose(Cutoff field, Stream stream, uint32_t round) {
-    weigh(field);
     Race chunks(stream, 2 * round), tokens(stream, 2 * round + 1);
+    if (row.holds(field.logit)) return propose_survivor(field, chunks, tokens);
+    weigh(field);
     row.each_summary([&](int c, Chunk& chunk) { chunks.enter(c, chunk.mass); });
     const int32_t first = chunks.winner() * kChunk;
     for (int i = threadIdx.x; i < kChunk; i += blockDim.x) {
@@ -69,21 +71,47 @@ class Sampler {
   }
 
   __device__ double at_most_above(float logit) const {
+    if (row.holds(logit)) return weigh_survivors({logit}) - softmax_(logit);
     double mass = 0;
     row.each_summary([&](int, Chunk& chunk) { mass += chunk.max >= logit ? chunk.mass : 0.f; });
     return block_reduce(mass, Sum{}) - softmax_(logit);
   }
 
  private:
+  __device__ double weigh_survivors(Cutoff field) const {
+    const Token own = row.survivor(threadIdx.x);
+    return block_reduce(field.keeps(own.logit, own.id) ? double(softmax_(own.logit)) : 0, Sum{});
+  }
+
+  // The same two races. Each survivor enters its chunk, since a repeated entrant changes nothing.
+  __device__ int32_t propose_survivor(Cutoff field, Race& chunks, Race& tokens) const {
+    const Token own = row.survivor(threadIdx.x);
+    const bool is_kept = field.keeps(own.logit, own.id);
+    float mass = 0;
+    for (int i = 0; is_kept; ++i) {
+      const Token other = row.survivor(i);
+      if (!field.keeps(other.logit, other.id)) break;
+      if (other.id / kChunk == own.id / kChunk) mass += softmax_(other.logit);
+    }
+    chunks.enter(own.id / kChunk, mass);
+    const int32_t chunk = chunks.winner();
+    if (is_kept && own.id / kChunk == chunk) tokens.enter(own.id % kChunk, softmax_(own.logit));
+    return chunk * kChunk + tokens.winner();
+  }
+
   Softmax softmax_;
   Cutoff weighed_{INFINITY};  // the field that the masses and total_ are of
   double total_ = 0;
 };
 
-__global__ void __launch_bounds__(kMaxThreads, 1) sample_kernel(SampleArgs args, Chunk* chunks) {
+// The exact top-p takes most of 128 registers, so two blocks of this size fit a multiprocessor.
+constexpr int kSamplerThreads = 256;
+
+__global__ void __launch_bounds__(kSamplerThreads, 2)
+    sample_kernel(SampleArgs args, Chunk* chunks) {
   const int64_t r = blockIdx.x;
   const Filters filters = args.filters[r];
-  const Ranking row(args.logits, r, chunks);
+  Ranking row(args.logits, r, chunks);
   int32_t token = -1;
   float logprob = NAN;
   if (filters.valid() && row.valid()) {
@@ -100,7 +128,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1) sample_kernel(SampleArgs args,
 __global__ void __launch_bounds__(kMaxThreads, 1)
     cutoff_kernel(FilterArgs args, Chunk* chunks, Cutoff* cutoffs) {
   const Filters filters = args.filters[blockIdx.x];
-  const Ranking row(args.logits, blockIdx.x, chunks);
+  Ranking row(args.logits, blockIdx.x, chunks);
   const bool valid = filters.valid() && row.valid();
   const Cutoff cutoff = valid ? find_cutoff(row, filters, args.min_tokens_to_keep) : Cutoff{NAN};
   if (threadIdx.x == 0) cutoffs[blockIdx.x] = cutoff;
@@ -127,8 +155,8 @@ __global__ void mask_kernel(FilterArgs args, Chunk* chunks, Cutoff* cutoffs) {
 
 void sample(const SampleArgs& args, Launch on) {
   Chunk* chunks = summarize(args.logits, args.filters, on);
-  launch(sample_kernel, args.logits.rows, threads_for(chunks_in(args.logits.cols)), on, args,
-         chunks);
+  const int threads = std::min(threads_for(chunks_in(args.logits.cols)), kSamplerThreads);
+  launch(sample_kernel, args.logits.rows, threads, on, args, chunks);
 }
 
 void filter_logits(const FilterArgs& args, Launch on) {

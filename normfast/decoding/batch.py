@@ -22,8 +22,8 @@ class Batch(ABC):
 
     Attributes:
         rows: the rows that are still computed, in order. Logits have one row for each of them.
-        static: finished rows stay in the batch. On a GPU, finding them would cost a host sync,
-            and a CUDA graph has one shape.
+        static: finished rows stay in the batch. On a GPU each size of batch needs a CUDA graph of
+            its own, which one call does not repay.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Batch(ABC):
     def decode_one_token(self, move: Move) -> Tensor:
         """Retire the rows that have finished, and return the next logits of the others."""
         if move.going is not None and not self.static:
-            self.keep(self.rows[move.going[self.rows]])
+            self.keep(self.rows[move.going.to(self.rows.device)[self.rows]])
         if move.parents is not None:
             self.reorder(move.parents)
         return self._extend(self.select(move.tokens))

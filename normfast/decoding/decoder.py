@@ -11,6 +11,7 @@ from normfast.decoding.general import GeneralBatch
 from normfast.decoding.native import NativeBatch
 from normfast.decoding.packed import PackedModel
 from normfast.decoding.packed_batch import PackedBatch, Prefill
+from normfast.decoding.step_graphs import StepGraphs
 from normfast.models.shallow_copy import shallow_copy
 from normfast.models.ways import Way
 
@@ -25,7 +26,8 @@ class Decoder:
     Attributes:
         model: what is called. It is a shallow copy, unless the model is modified or wrapped.
         packed: how that copy is called, or None in the general way.
-        static: whether its batches keep their finished rows.
+        static: whether its caches must make no host sync, and so free no page.
+        graphs: the CUDA graphs that its batches share, if it keeps any.
     """
 
     def __init__(self, model: Any, way: Way, sharded: bool = False) -> None:
@@ -33,10 +35,20 @@ class Decoder:
         self.device: torch.device = model.device
         self.static = self.device.type != "cpu"
         self.packed = None if way.name == "general" else PackedModel(model, sharded)
+        self.graphs: StepGraphs | None = None
         if self.packed is not None:
             self.model = self.packed.model
         else:
             self.model = model if way.modified or "forward" in vars(model) else shallow_copy(model)
+
+    def keep_graphs(self, is_frozen: bool = False) -> bool:
+        """Keep CUDA graphs from one batch to the next, and return whether it has any to keep.
+
+        The weights must then stay at their addresses, and if `is_frozen`, keep their values too.
+        """
+        if self.packed is not None and self.packed.uses_graphs:
+            self.graphs = StepGraphs(self.packed, self.way.name == "native", True, is_frozen)
+        return self.graphs is not None
 
     def start(self, prompts: Sequence[Sequence[int]], samples: int, new_tokens: int) -> Batch:
         """Return a batch of `samples` rows for each prompt. No row's logits depend on another."""
@@ -52,5 +64,10 @@ class Decoder:
     def start_on(self, cache: Cache, prefill: Prefill | None = None) -> PackedBatch:
         """Return a batch of the rows of `cache`. The way must be packed or native."""
         assert self.packed is not None
-        kind = NativeBatch if self.way.name == "native" and not self.sharded else PackedBatch
-        return kind(self.packed, cache, prefill)
+        is_native, graphs = self.way.name == "native" and not self.sharded, self.graphs
+        if not self.packed.uses_graphs:
+            kind = NativeBatch if is_native and not self.static else PackedBatch
+            return kind(self.packed, cache, prefill)
+        if not (graphs and isinstance(cache, PagedCache) and graphs.lend(cache)):
+            graphs = StepGraphs(self.packed, is_native)
+        return PackedBatch(self.packed, cache, prefill, graphs)

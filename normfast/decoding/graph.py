@@ -54,34 +54,43 @@ class Graphed:
     """Calls `step`, whose tensors must stay where they are, and whose Python must have no effect.
 
     The first call is eager. It warms the libraries up, and shows whether the step can be captured:
-    a capture that fails would leave torch's allocator and generator unusable.
+    a capture that fails would leave torch's allocator and generator unusable. A graph shares the
+    memory of its `sibling`, so the two must not run at once.
     """
 
-    def __init__(self, step: Callable[[], Tensor], device: torch.device) -> None:
+    def __init__(
+        self, step: Callable[[], Tensor], device: torch.device, sibling: "Graphed | None" = None
+    ) -> None:
+        self._step, self._device, self._sibling = step, device, sibling
+        self._pool: _Pool = self._take_pool() if sibling is None else sibling._pool
+        self._is_checked = False
+        self._captured: tuple[torch.cuda.CUDAGraph, Tensor] | None = None
+
+    def _take_pool(self) -> _Pool:
         try:
-            self._pool = _idle[device].pop()
+            pool = _idle[self._device].pop()
         except IndexError:
-            self._pool = _Pool(torch.cuda.Stream(device))
-        weakref.finalize(self, _idle[device].append, self._pool)
-        self._step, self._device = step, device
-        self._check: _CaptureCheck | None = None
-        self._out: Tensor | None = None
+            pool = _Pool(torch.cuda.Stream(self._device))
+        weakref.finalize(self, _idle[self._device].append, pool)
+        return pool
 
     @property
     def captured(self) -> bool:
-        return self._out is not None
+        return self._captured is not None
 
     def __call__(self) -> Tensor:
-        if self._check is None:
-            with _CaptureCheck() as self._check:
-                return self._on_side_stream(self._step)
-        if not self._check.capturable:
+        if self._captured is not None:
+            graph, out = self._captured
+            graph.replay()
+            return out.clone()
+        if self._is_checked:
             return self._step()
-        if self._out is None:
-            self._out = self._on_side_stream(self._capture)
-        assert self._pool.graph is not None
-        self._pool.graph.replay()
-        return self._out.clone()
+        with _CaptureCheck() as check:
+            out = self._on_side_stream(self._step)
+        self._is_checked = True
+        if check.capturable:
+            self._on_side_stream(self._capture)
+        return out
 
     def _on_side_stream(self, work: Callable[[], Tensor]) -> Tensor:
         """Do `work` on the pool's stream, since the default stream cannot be captured."""
@@ -101,5 +110,5 @@ class Graphed:
                 out = self._step()
             finally:
                 graph.capture_end()
-        self._pool.graph = graph
+        self._pool.graph, self._captured = graph, (graph, out)
         return out

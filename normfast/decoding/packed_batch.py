@@ -10,10 +10,10 @@ from torch import Tensor
 
 from normfast.decoding.batch import Batch
 from normfast.decoding.cache import Cache, Edit, Span
-from normfast.decoding.graph import Graphed
 from normfast.decoding.layouts import Extend, Step
 from normfast.decoding.packed import PackedModel
 from normfast.decoding.prefixes import PrefixCache
+from normfast.decoding.step_graphs import StepGraphs
 
 
 class RightPadding(NamedTuple):
@@ -57,27 +57,26 @@ def _chunks(prompts: Sequence[Span], size: int) -> Iterator[list[Span]]:
     yield chunk
 
 
-def _graphed_step(model: PackedModel, cache: Cache, table: Tensor, shifts: Tensor | None) -> Tensor:
-    positions = None if shifts is None else cache.lengths + shifts
-    layout = Step(cache, table, cache.lengths, positions)
-    return model(cache.tokens[layout.slots], layout)
-
-
 def token_count(spans: Iterable[Span]) -> int:
     return sum(end - start for _, start, end in spans)
 
 
 class PackedBatch(Batch):
-    """Decodes the rows of `cache`, whose prompts have not been read yet."""
+    """Decodes the rows of `cache`, whose prompts have not been read yet. `graphs` run its steps."""
 
-    def __init__(self, model: PackedModel, cache: Cache, prefill: Prefill | None = None) -> None:
-        static = model.device.type != "cpu"
+    def __init__(
+        self,
+        model: PackedModel,
+        cache: Cache,
+        prefill: Prefill | None = None,
+        graphs: StepGraphs | None = None,
+    ) -> None:
+        static = model.device.type != "cpu" and not (graphs and graphs.is_kept)
         super().__init__(len(cache.lengths), model.device, static, model.positions)
         self.cache, self._model, self._prefill = cache, model, prefill or Prefill()
         cache.frees_pages &= not model.kept_blocks
         self._shifts: Tensor | None = None  # each row's last position less its length, if not -1
-        self._graph: Graphed | None = None
-        self._graphed_on = cache.table, cache.tokens
+        self._graphs = graphs
 
     @property
     def room(self) -> list[int]:
@@ -135,13 +134,14 @@ class PackedBatch(Batch):
             self._prefill.prefixes.store(self.cache, rows)
 
     def keep(self, rows: Tensor) -> None:
-        if self._prefill.prefixes is not None and len(rows) < len(self.rows):
+        may_lose_rows = self.cache.frees_pages and len(rows) < len(self.rows)
+        if self._prefill.prefixes is not None and may_lose_rows:
             self._remember(sorted(set(self.rows.tolist()) - set(rows.tolist())))
         super().keep(rows)
 
     def close(self) -> None:
         if self._prefill.prefixes is not None:
-            self._remember(self.rows.tolist())
+            self._remember(self.rows.tolist() if self.cache.frees_pages else range(self.size))
 
     def reorder(self, parents: Tensor) -> None:
         self.cache.follow(self.rows, self.select(parents))
@@ -167,17 +167,10 @@ class PackedBatch(Batch):
         cache, shifts = self.cache, self._shifts
         ends = cache.lengths if shifts is None else cache.lengths + shifts + 1  # of the positions
         self._require_positions(cache.longest, lambda: int(ends[self.rows].max()))
-        if not self._model.uses_graphs or len(self.rows) < self.size:
-            table, lengths = map(self.select, (cache.table[:, : cache.longest], cache.lengths))
-            positions = None if shifts is None else self.select(ends) - 1
-            return self._forward(tokens, table, lengths, positions)
-        table, stored = self._graphed_on
-        if self._graph is None or cache.table is not table or cache.tokens is not stored:
-            self._graph = None  # the cache has grown and moved. The next graph reuses this memory.
-            self._graphed_on = cache.table, cache.tokens
-            step = partial(_graphed_step, self._model, cache, cache.table, shifts)
-            self._graph = Graphed(step, self._model.device)
-        return self._graph()
+        table, lengths = map(self.select, (cache.table[:, : cache.longest], cache.lengths))
+        positions = () if shifts is None else (self.select(ends) - 1,)
+        step = self._forward if self._graphs is None else partial(self._graphs, cache)
+        return step(tokens, table, lengths, *positions)
 
     def _forward(
         self,

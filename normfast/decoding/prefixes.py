@@ -2,14 +2,12 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from normfast.decoding.cache import Cache, Span, States, extended
-from normfast.models.fingerprint import fingerprint
 
 CACHE_BYTES = 1 << 30
 _NODE_BYTES = 256  # what Python takes for a token's entry in the tree, rounded up
@@ -107,25 +105,3 @@ class PrefixCache:
             size = min(2 * len(self._nodes), capacity)
             for index, layer in enumerate(self._layers):
                 self._layers[index] = tuple(extended(x, 0, size) for x in layer)
-
-
-class Frozen:
-    """What a frozen model keeps between calls. A copy of the model starts with nothing kept."""
-
-    def __init__(self, cache_bytes: int) -> None:
-        self.cache_bytes, self._lock = cache_bytes, threading.Lock()
-        self._kept: tuple[Hashable, PrefixCache] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Frozen, (self.cache_bytes,)
-
-    def drop(self) -> None:
-        self._kept = None
-
-    def prefixes(self, model: Any) -> PrefixCache:
-        """Return the model's prefix cache, or a new one if the model has visibly changed."""
-        state = fingerprint(model)
-        with self._lock:
-            if (kept := self._kept) is None or kept[0] != state:
-                kept = self._kept = state, PrefixCache(self.cache_bytes)
-            return kept[1]

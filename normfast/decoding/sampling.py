@@ -56,7 +56,8 @@ def complete(
         if step + 1 == max_new_tokens or not anyone(any(going)):
             return None
         # If all have finished, the last of them write on, to keep step with the other processes.
-        return Move(tokens.clamp(min=0), torch.tensor(going, device="cpu") if any(going) else None)
+        retires = any(going) and not all(going)
+        return Move(tokens.clamp(min=0), torch.tensor(going, device="cpu") if retires else None)
 
     decode(batch, choose)
     by_row = zip(torch.stack(notes, 1), ids, strict=True)

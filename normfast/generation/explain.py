@@ -12,7 +12,7 @@ from normfast.hf.per_row import PerRow
 from normfast.hf.support import Unsupported
 
 _DESCRIPTIONS = {
-    "native": "All the blocks run in one native call for each step, on normfast's KV cache.",
+    "native": "The blocks run in normfast's own kernels for each step, on its KV cache.",
     "packed": "The model's own modules run on normfast's attention and KV cache, with no padding.",
     "general": "The model's own forward pass and cache run under normfast's loop and sampler.",
     "transformers": "The call goes to transformers' own loop, with a FallbackWarning.",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from normfast.decoding.beam_loop import BeamStrategy
-from normfast.decoding.prefixes import Frozen
+from normfast.decoding.frozen import Frozen
 from normfast.hf.generate import POSITIONAL, CustomLoop, generate_on_custom_loop
 from normfast.hf.per_row import PerRow
 from normfast.hf.support import Unsupported

@@ -3,7 +3,8 @@
 from typing import TypeVar
 
 from normfast.arguments import require_integer
-from normfast.decoding.prefixes import CACHE_BYTES, Frozen
+from normfast.decoding.frozen import Frozen
+from normfast.decoding.prefixes import CACHE_BYTES
 from normfast.generation.generate import FastGenerate
 from normfast.models.internals import uncompiled
 
@@ -18,7 +19,7 @@ def patch(model: Model, frozen: bool = False, cache_bytes: int = CACHE_BYTES) ->
         frozen: a promise that the weights stay as they are. The model then keeps the keys and
             values of recent prompts and answers, and does not read a known prefix again. They are
             dropped by `unpatch`, by another `patch`, and by any change to the model's tensors or
-            adapters but a write through `.data`.
+            adapters but a write through `.data`. On a GPU, so are its CUDA graphs.
         cache_bytes: the most memory that a frozen model keeps them in. By default 1 GiB.
 
     Returns:

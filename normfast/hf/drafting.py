@@ -10,11 +10,10 @@ from torch import Tensor
 
 from normfast.arguments import require_integer
 from normfast.decoding.batch import Batch
-from normfast.decoding.decoder import Decoder
 from normfast.decoding.drafters import DraftModel, PromptLookup
 from normfast.decoding.drafts import DraftedBatch
+from normfast.decoding.frozen import Frozen, prepare
 from normfast.decoding.packed_batch import PackedBatch, Prefill
-from normfast.decoding.prefixes import Frozen
 from normfast.hf.inputs import CausalInputs
 from normfast.hf.job import Job
 from normfast.models.adapters import unwrapped
@@ -91,9 +90,10 @@ class Drafting:
             return DraftedBatch(target, PromptLookup(prompts), predict, self.most)
 
         def start() -> PackedBatch:
-            decoder = Decoder(assistant, choose_way(assistant, inputs.longest))
-            prefill = Prefill(prefixes=self.frozen.prefixes(assistant) if self.frozen else None)
-            return decoder.start_on(decoder.paged_cache(prompts, 1, inputs.new_tokens), prefill)
+            way = choose_way(assistant, inputs.longest)
+            decoder, prefixes = prepare(assistant, way, self.frozen)
+            cache = decoder.paged_cache(prompts, 1, inputs.new_tokens)
+            return decoder.start_on(cache, Prefill(prefixes=prefixes))
 
         cost = (weight_bytes(assistant) + _STEP_BYTES) / (weight_bytes(model) + _STEP_BYTES)
         return DraftedBatch(target, DraftModel(start, predict, cost), predict, self.most)

@@ -17,8 +17,8 @@ from transformers import GenerationMixin, StoppingCriteriaList, StopStringCriter
 from normfast.decoding.batch import Batch
 from normfast.decoding.beam_loop import BeamStrategy
 from normfast.decoding.decoder import Decoder
+from normfast.decoding.frozen import Frozen, prepare
 from normfast.decoding.general import GeneralBatch, PaddedRows
-from normfast.decoding.prefixes import Frozen
 from normfast.decoding.seq2seq import Seq2SeqBatch
 from normfast.hf import support
 from normfast.hf.drafting import Drafting
@@ -138,16 +138,13 @@ class CustomLoop:
         self, model: Any, plan: Plan, job: Job, causal: CausalInputs | None, inputs: dict[str, Any]
     ) -> tuple[Batch, Callable[[], Any]]:
         """Return the batch, and the function that gives its cache afterwards."""
-        decoder, ids = Decoder(model, plan.way), job.prompts
+        (decoder, prefixes), ids = prepare(model, plan.way, self.frozen), job.prompts
         if decoder.packed is None:
-            if self.frozen is not None and plan.way.modified:
-                self.frozen.drop()
             rows = PaddedRows(torch.arange(len(ids), device=ids.device), ids, job.config, inputs)
             general = GeneralBatch(decoder.model, [rows])
             return general, general.export_cache
         if causal is None:
             return _start_seq2seq(decoder, job.config, ids, inputs)
-        prefixes = None if self.frozen is None else self.frozen.prefixes(model)
         batch = causal.start(decoder, job.keeps_rows, prefixes)
         export_cache = partial(causal.hand_back, batch)
         if self.drafting is None or plan.no_drafts:

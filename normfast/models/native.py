@@ -15,10 +15,11 @@ from transformers.pytorch_utils import Conv1D
 from normfast.models import adapters, internals
 from normfast.models.families import family_of
 from normfast.models.quantized_layers import QuantizedLinear
-from normfast.ops import backend
+from normfast.ops import backend, fused_step
 from normfast.ops.blocks import Activation, Attention, Block, Blocks, Lora, Mlp, Norm, Projection
 from normfast.ops.library import FLOATS
 
+PLAIN_TENSORS: set[type] = {Tensor, nn.Parameter}
 _ACTIVATIONS = {
     **dict.fromkeys(["SiLU", "SiLUActivation"], Activation.SILU),
     "GELUActivation": Activation.GELU,
@@ -40,12 +41,8 @@ def _unexpected(module: Any) -> NotNative:
 
 def _tensor(tensor: Any, *shape: int) -> Tensor:
     """Return an alias, which keeps the memory alive even if a parameter's data is replaced."""
-    if (
-        type(tensor) not in (Tensor, nn.Parameter)
-        or not tensor.is_cpu
-        or tensor.dtype not in FLOATS
-    ):
-        raise NotNative("the native block reads plain tensors in fp32, fp16 or bf16, on a CPU")
+    if type(tensor) not in PLAIN_TENSORS or tensor.dtype not in FLOATS:
+        raise NotNative("the native block reads plain tensors in fp32, fp16 or bf16")
     if tensor.shape != shape or 1 not in tensor.stride():
         raise NotNative(f"the native block needs a dense {list(shape)} weight, and one is not")
     alias: Tensor = tensor.detach()
@@ -74,6 +71,18 @@ def _outputs(layers: Sequence[Projection]) -> int:
     return sum(layer.weight.shape[0] for layer in layers)
 
 
+def _require_kernels(model: Any) -> None:
+    device = model.device
+    if any(x.device != device for x in model.parameters()):
+        raise NotNative("the native block needs all the weights on one device")
+    if device.type == "cpu":
+        return
+    if any(type(x) is QuantizedLinear for x in model.modules()):
+        raise NotNative("the native block reads quantised weights only on a CPU")
+    if reason := fused_step.unavailable(device):
+        raise NotNative(f"on {device.type} the native block needs Triton: {reason}")
+
+
 class NativeModel:
     """A model whose blocks run in native code. Its embeddings and head are its own modules.
 
@@ -86,8 +95,7 @@ class NativeModel:
     def __init__(self, model: Any) -> None:
         if (description := family_of(model).description) is None:
             raise NotNative(f"the architecture {model.config.model_type} has no native block")
-        if model.device.type != "cpu":
-            raise NotNative("the native block runs on a CPU")
+        _require_kernels(model)
         self._model, self._description = model, description
         self.width: int = model.config.hidden_size
         self._source = type(model).__module__  # transformers' file for the family
@@ -213,7 +221,7 @@ class NativeModel:
 
     def rotations(self, length: int) -> list[Tensor]:
         """Return the model's own cosines and sines for that many positions, in fp32."""
-        positions, tables = torch.arange(length, device="cpu")[None], []
+        positions, tables = torch.arange(length, device=self._model.device)[None], []
         like = positions.new_empty(0, dtype=torch.float32)
         for index, layer_type in enumerate(self._layer_types):
             # Dynamic scaling keeps state, which only a short row is sure to reset.
@@ -238,7 +246,7 @@ class NativeModel:
         return hidden if self._positions is None else hidden + self._positions(positions)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Return fp32 [R, V] logits, from the fp32 states after the final norm."""
+        """Return the [R, V] logits of the states after the final norm, in their dtype."""
         model, found, head = self._model, self._description, self._head
         if self._plain_head is not None:
             logits = self._linear(hidden, self._plain_head.weight, self._plain_head.bias)
@@ -246,7 +254,7 @@ class NativeModel:
             logits = head.product(hidden)
         else:
             dtype = next((p.dtype for p in head.parameters()), hidden.dtype)
-            logits = head(hidden.to(dtype)).float()
+            logits = head(hidden.to(dtype)).to(hidden.dtype)
         if found.logit_divisor:
             logits.div_(_get(model, found.logit_divisor))
         if cap := _get(model, found.logit_softcap):

@@ -15,6 +15,7 @@ from normfast.models.families import family_of
 from normfast.models.modifications import has_active_dropout, modifications
 from normfast.models.native import NativeModel, NotNative
 from normfast.models.shallow_copy import shallow_copy
+from normfast.models.wrappers import known_forward
 from normfast.ops.library import FLOATS
 
 # normfast's attention applies the first four. The others have no effect on a packed model.
@@ -87,6 +88,13 @@ def _reasons_against_packing(model: Any, longest: int) -> Iterator[str]:
         yield f"its rotary embedding changes once a row of the batch passes {limit} tokens"
 
 
+def _follows_autocast(model: Any) -> bool:
+    """On a CPU, the autocast of a wrapper around `forward` is ignored."""
+    device = model.device.type
+    wrapper = None if device == "cpu" else known_forward(model)
+    return torch.is_autocast_enabled(device) or bool(wrapper and wrapper.autocast)
+
+
 def choose_way(model: Any, longest: int = 0, input_reasons: Iterable[str] = ()) -> Way:
     """Choose how to run a transformers model, from which any wrapper has been taken.
 
@@ -103,7 +111,7 @@ def choose_way(model: Any, longest: int = 0, input_reasons: Iterable[str] = ()) 
         has_fixed_rotation = longest <= structure.fixed_rotation_length(model)
         may_pad = has_fixed_rotation and structure.takes_left_padding(model)
         return Way("general", tuple(reasons), bool(modified), may_pad)
-    if torch.is_autocast_enabled("cpu"):
+    if _follows_autocast(model):
         return Way("packed", ("the native block does not follow autocast",))
     try:
         NativeModel(model)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from normfast.ops import backend
+from normfast.ops import backend, fused_step
 from normfast.ops.blocks import (
     Activation,
     Attention,
@@ -106,7 +106,7 @@ def _quantized_linear(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
     return [kernels.linear(x[:n], w, b) for n in _ROWS for w in packed for b in (bias, None)]
 
 
-def _example_blocks(dtype: torch.dtype) -> tuple[Blocks, Buffers]:
+def example_blocks(dtype: torch.dtype) -> tuple[Blocks, Buffers]:
     """Return three blocks that between them have every feature, and a cache of 900 slots."""
     generator, width, inner, dim = torch.Generator().manual_seed(0), 42, 101, 14
 
@@ -144,7 +144,7 @@ def _example_blocks(dtype: torch.dtype) -> tuple[Blocks, Buffers]:
 
 
 def _blocks(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
-    model, buffers = _example_blocks(logits.dtype)
+    model, buffers = example_blocks(logits.dtype)
     run, generator = kernels.bind_blocks(model, buffers), torch.Generator().manual_seed(0)
     order = torch.randperm(900, generator=generator)
     slots = torch.stack([order.roll(-first)[:600] for first in (0, 600, 800)])
@@ -157,6 +157,31 @@ def _blocks(kernels: Reference, logits: Tensor, ids: Tensor) -> Any:
         run(hidden[2], slots, lengths + 1, torch.tensor([3, 1, 2]), **elsewhere, every_token=True),
     ]
     return [*results, *buffers.cache, buffers.kept]
+
+
+def _on(device: torch.device, value: Any) -> Any:
+    """Copy the tensors in nested lists and named tuples."""
+    if isinstance(value, list):
+        return [_on(device, x) for x in value]
+    if isinstance(value, tuple):
+        return type(value)(*(_on(device, x) for x in value))
+    return value.to(device, copy=True) if isinstance(value, Tensor) else value
+
+
+def step_agrees(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a GPU's fused step gives the reference's states, and writes its keys and values."""
+    (model, buffers), generator = example_blocks(dtype), torch.Generator().manual_seed(0)
+    slots = torch.randperm(900, generator=generator).view(2, -1)
+    inputs = [torch.randn(2, 42, generator=generator), slots, torch.tensor([300, 2])]
+    there, positions = _on(device, buffers), torch.tensor([299, 7])
+    ours = fused_step.run_step(_on(device, model), there, *_on(device, [*inputs, positions]))
+    expected = Reference().bind_blocks(model, buffers)(*inputs, positions=positions)
+    # Unlike the reference, it rounds each product's result to the dtype.
+    tolerance = max(1e-4, 8 * torch.finfo(dtype).eps)
+    found: list[Any] = [ours, there.kept, *there.cache]
+    wanted: list[Any] = [expected, buffers.kept, *buffers.cache]
+    pairs = zip(found, wanted, strict=True)
+    return all(torch.allclose(x.cpu().float(), y.float(), tolerance, tolerance) for x, y in pairs)
 
 
 _Op = Callable[[Reference, Tensor, Tensor], Any]
@@ -176,6 +201,7 @@ def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
     drawn = 4 * torch.randn(4, _VOCAB, generator=torch.Generator().manual_seed(0))
     ids = torch.arange(4)
     for dtype in FLOATS:
+        name = str(dtype).removeprefix("torch.")
         for op in _OPS + (_CPU_OPS if device.type == "cpu" else []):
             ours = op(kernels, drawn.to(device, dtype, copy=True), ids.to(device))
             expected = op(Reference(), drawn.to(dtype, copy=True), ids)
@@ -184,7 +210,9 @@ def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
                     ours, expected, check_device=False, **_tolerance(op, dtype)
                 )
             except AssertionError:
-                yield f"{op.__name__[1:]} in {str(dtype).removeprefix('torch.')}"
+                yield f"{op.__name__[1:]} in {name}"
+        if device.type != "cpu" and kernels.name == "triton" and not step_agrees(device, dtype):
+            yield f"the fused step in {name}"
 
 
 def _builds(name: str) -> list[str | None]:

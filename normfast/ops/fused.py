@@ -90,7 +90,7 @@ class Fused(Reference, ABC):
         counts: Tensor | None,
         most: int,
     ) -> None:
-        """Launch attention. The queries, any bias and `out` are fp32."""
+        """Launch attention. The queries and any bias are fp32, and so is the CPU kernel's `out`."""
 
     def sample(
         self, logits: Tensor, filters: Filters, seeds: Tensor, step: int | Tensor, logprobs: bool
@@ -193,7 +193,7 @@ class Fused(Reference, ABC):
         scoring: Scoring,
     ) -> Tensor:
         if not _has_kernel(keys, values):
-            return super().attention(queries, keys, values, slots, lengths, scoring)
+            return super().attention(queries.to(keys.dtype), keys, values, slots, lengths, scoring)
         return self._attention(queries, keys, values, slots, lengths, scoring, None, 1)
 
     def prefers_span_attention(self, dtype: torch.dtype, most: int) -> bool:
@@ -231,7 +231,7 @@ class Fused(Reference, ABC):
             bias = scoring.bias.float().expand(queries.shape[1], slots.shape[1])
             scoring = scoring._replace(bias=bias.contiguous())
         single, keys, values, slots, lengths = inputs
-        out = torch.empty_like(single)
+        out = torch.empty_like(single, dtype=torch.float32 if self.name == "cpu" else values.dtype)
         self._attend(single, keys, values, slots, lengths, scoring, out, counts, most)
         return out.to(values.dtype)
 

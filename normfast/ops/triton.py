@@ -24,6 +24,7 @@ _QUERIES = 16  # that share a tile of keys, which is the fewest that a product t
 
 # The arguments that must all be multiples of 16 for a kernel to use vector loads and stores.
 _LAYOUT = {"logits", "row_stride", "vocab", "out", "grad", "grad_stride", "keys", "values", "dim"}
+_LAYOUT |= {"hidden", "update", "weight", "gate", "up", "q", "k", "v", "kv_stride", "head_stride"}
 
 
 @functools.cache
@@ -44,7 +45,7 @@ def _variant(kernel: Any, arguments: tuple[Any, ...]) -> Any:
     return _specialized(kernel, not any(x % 16 for x in numbers))
 
 
-def _launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
+def launch(kernel: Any, programs: int, *arguments: Any, **options: Any) -> None:
     if programs:
         with torch.cuda.device(arguments[0].get_device()):
             _variant(kernel, arguments)[(programs,)](*arguments, **options)
@@ -63,10 +64,10 @@ class _Rows:
 
     def by_tile(self, kernel: Any, *arguments: Any) -> None:
         programs = self._rows * self._tiles
-        _launch(kernel, programs, *self._common, *arguments, TILE=_TILE, num_warps=8)
+        launch(kernel, programs, *self._common, *arguments, TILE=_TILE, num_warps=8)
 
     def by_row(self, kernel: Any, *arguments: Any) -> None:
-        _launch(kernel, self._rows, *self._common, *arguments, TILE=_TILE, num_warps=16)
+        launch(kernel, self._rows, *self._common, *arguments, TILE=_TILE, num_warps=16)
 
 
 class Triton(Fused):
@@ -106,7 +107,7 @@ class Triton(Fused):
         rows.by_row(beam_step.offer, beam_scores, int(normalize), *bans, offers, scores, tokens)
         (prompts, count), total = out[0].shape, beam_scores.shape[1] * offers
         programs = prompts * triton.cdiv(total, 64)
-        _launch(beam_step.merge, programs, scores, tokens, offers, total, count, *out, BLOCK=64)
+        launch(beam_step.merge, programs, scores, tokens, offers, total, count, *out, BLOCK=64)
 
     def _loss(
         self,
@@ -119,7 +120,7 @@ class Triton(Fused):
         grad: Tensor | None,
         entropy: Entropy | None = None,
     ) -> None:
-        _launch(
+        launch(
             cross_entropy.cross_entropy,
             len(logits),
             *(logits, *logits.stride(), logits.shape[1]),
@@ -148,7 +149,7 @@ class Triton(Fused):
             span_results(queries, capacity),
         )
         spans, width = parts.shape[2], max(16, triton.next_power_of_2(dim))
-        _launch(
+        launch(
             *(attention.attention, rows * spans * kv_heads * tiles, queries, keys, values, slots),
             *(lengths, counts, None if counts is None else counts.cumsum(0), scoring.bias, out),
             *(parts, heads, kv_heads, dim, capacity, tiles, spans, scoring.window or capacity),
@@ -156,9 +157,10 @@ class Triton(Fused):
             DIM=width,
             QUERIES=_QUERIES,
             SLOTS=32,
+            num_warps=4 if width <= 64 else 8,
             # TF32 holds a half-precision number exactly.
             PRECISION="ieee" if keys.dtype == torch.float32 else "tf32",
         )
         if spans > 1:
             merging = attention.merge_spans, tokens * heads, parts, out, dim, spans
-            _launch(*merging, DIM=width, SPANS=MOST_SPANS)
+            launch(*merging, DIM=width, SPANS=MOST_SPANS)

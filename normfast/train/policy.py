@@ -70,6 +70,7 @@ class Policy(Completer):
                 packed.keep_output(weights.trainable.shared_blocks)
             layers = packed.model.modules() if weights.trainable.adapter else ()
             self._base_layers = {x: x.base_layer for x in layers if hasattr(x, "lora_A")}
+        self.decoders[0].keep_graphs()
 
     def check(self, prompts: Sequence[str]) -> int:
         longest = super().check(prompts)
@@ -83,8 +84,13 @@ class Policy(Completer):
     @contextmanager
     def as_reference(self) -> Iterator[None]:
         """Act as the starting model. A new adapter starts at zero, so its layers are skipped."""
-        with self.weights.as_reference(), replaced(self._base_layers):
-            yield
+        decoder = self.decoders[0]
+        graphs, decoder.graphs = decoder.graphs, None  # they hold the policy's layers and weights
+        try:
+            with self.weights.as_reference(), replaced(self._base_layers):
+                yield
+        finally:
+            decoder.graphs = graphs
 
     @torch.no_grad()
     def roll_out(
@@ -95,7 +101,8 @@ class Policy(Completer):
         sampled, batch = self._sample(prompts, encoded, seeds, anyone if self.memory.fsdp else bool)
         ids, is_packed, kept = sampled.completion_ids, isinstance(batch, PackedBatch), None
         if isinstance(batch, PackedBatch) and KEPT in batch.cache.layers:
-            kept = batch.cache.layers[KEPT][0], batch.cache.table
+            (states,) = batch.cache.layers[KEPT]  # a GPU's next batch may use the same memory
+            kept = states if states.is_cpu else states.clone(), batch.cache.table
         del batch  # and its KV cache
         contexts = [x for x in encoded for _ in range(seeds.shape[1])]
         is_whole = self.memory.fsdp or self.model.device.type != "cpu"

@@ -272,6 +272,6 @@ def test_a_repeated_block_and_a_head_elsewhere_never_reach_the_kernel():
     repeated, split = varied("llama"), varied("llama")
     repeated.model.layers[1] = repeated.model.layers[0]
     split.lm_head.to("meta")
-    for model, reason in ((repeated, "share an attention layer"), (split, "on a CPU")):
+    for model, reason in ((repeated, "share an attention layer"), (split, "on one device")):
         with pytest.raises(NotNative, match=reason):
             NativeModel(model)

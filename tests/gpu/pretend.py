@@ -7,12 +7,14 @@ wait for it. A captured graph replays the same operations on the same memory, an
 import warnings
 from contextlib import nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from normfast.ops import backend
+from normfast.models.native import PLAIN_TENSORS
+from normfast.ops import backend, fused_step
 from normfast.ops.cuda import Cuda
 from tests.gpu import emulation
 
@@ -29,6 +31,7 @@ _SYNCING = {
 
 class State:
     sync_debug_mode = "default"
+    has_triton = False
     recording = None  # the steps of the graph being captured
 
 
@@ -121,8 +124,19 @@ def _run(op, /, *args, **kwargs):
     result = call()
     if State.recording is not None and not op.is_view:
         allocates = "empty" in op.__name__  # it does no work, but the graph must hold its memory
-        State.recording.append(lambda: allocates or pytree.tree_map(_refill, result, call()))
+        State.recording.append(_Held(result) if allocates else partial(_run_again, call, result))
     return result if leaves else pytree.tree_map_only(torch.Tensor, Remote, result)
+
+
+class _Held(NamedTuple):
+    memory: torch.Tensor
+
+    def __call__(self):
+        pass
+
+
+def _run_again(call, result):
+    pytree.tree_map(_refill, result, call())
 
 
 def _follow(tensor):
@@ -149,6 +163,10 @@ class Graph:
     def capture_end(self):
         State.recording = None
 
+    @property
+    def launches(self):
+        return sum(not isinstance(step, _Held) for step in self._steps)
+
     def pool(self):
         return None
 
@@ -167,6 +185,18 @@ class Stream:
         pass
 
 
+def _install_triton():
+    """Triton's interpreter is slow, so the fused step is there only for a test that asks for it."""
+    launch = fused_step._launch
+
+    def on_the_host(*arguments, **constants):
+        arguments = pytree.tree_map_only(Remote, lambda x: x.host, arguments)
+        enqueue(partial(launch, *arguments, **constants))
+
+    fused_step._launch = on_the_host
+    fused_step._launch_failure = lambda _: None if State.has_triton else "it was not asked for"
+
+
 def install():
     """For the rest of the process, make this the accelerator, served by the CUDA kernels."""
     emulation.install()
@@ -181,4 +211,7 @@ def install():
     torch.cuda.CUDAGraph, torch.cuda.Stream, torch.cuda.current_stream = Graph, Stream, Stream
     torch.cuda.set_sync_debug_mode = partial(setattr, State, "sync_debug_mode")
     torch.cuda.synchronize = lambda: None
+    torch.cuda.mem_get_info = lambda _: (1 << 33, 1 << 33)
+    PLAIN_TENSORS.add(Remote)
+    _install_triton()
     torch.cuda.stream = lambda _: nullcontext()

@@ -49,7 +49,7 @@ def test_a_failure_is_in_the_table_and_the_timings_still_are(stand_in, tmp_path)
     assert not check.main(tmp_path)
     table = (tmp_path / "table.md").read_text()
     assert "| racecheck | FAILED |" in table and "noise" not in table
-    assert table.endswith("| sampling |\n| generate |\n| loss |\n")
+    assert table.endswith("| sampling |\n| loss |\n| generate |\n| rl_step |\n| compiled_peer |\n")
     assert "noise" in (tmp_path / "logs/racecheck.txt").read_text()
 
 

@@ -41,5 +41,6 @@ def test_bad_rows_are_marked_on_a_pretend_gpu():
 
 
 def test_the_loops_on_a_pretend_gpu():
-    files = [f"tests/gpu/test_{name}.py" for name in ("loops", "speed", "steering")]
-    assert_passes(48, *files, "--device=pretend", "--device-backend=cuda")
+    names = ("loops", "kept_graphs", "fused_step", "speed", "steering")
+    files = [f"tests/gpu/test_{name}.py" for name in names]
+    assert_passes(80, *files, "--device=pretend", "--device-backend=cuda")

@@ -62,6 +62,17 @@ def test_the_samplers_first_pass_takes_under_100_instructions_for_512_bytes(tmp_
 
 
 @needs_nvcc
+def test_two_of_the_samplers_second_pass_blocks_fit_a_multiprocessor(tmp_path):
+    source = CSRC / "cuda/sample.cu"
+    log = nvcc("-arch=sm_90", "-cubin", "-Xptxas=-v", source, "-o", tmp_path / "out.cubin")
+    usage = r"sample_kernel.*\n.* 0 bytes spill stores.*\n.* (\d+) registers.* (\d+) bytes smem"
+    registers, shared = map(int, re.search(usage, log).groups())
+    threads = int(re.search(r"kSamplerThreads = (\d+)", source.read_text())[1])
+    assert 2 * threads * registers <= 65_536 and 2 * shared <= 48 << 10
+
+
+@needs_nvcc
+@pytest.mark.full
 def test_the_samplers_ptx_takes_the_log_of_min_p(tmp_path):
     nvcc("-arch=sm_90", "-ptx", "-lineinfo", CSRC / "cuda/sample.cu", "-o", tmp_path / "out.ptx")
     ptx, source = (tmp_path / "out.ptx").read_text(), (CSRC / "common/order.h").read_text()

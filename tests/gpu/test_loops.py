@@ -1,9 +1,6 @@
 """`generate` and `train` off the CPU. Run with --device=cuda, or --device=pretend."""
 
 import copy
-import warnings
-from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +13,7 @@ from normfast.decoding import cache, packed, row_cache
 from normfast.decoding.graph import Graphed
 from normfast.devices import choose_device
 from normfast.generation.generate import FallbackWarning
+from normfast.ops import fused_step
 from normfast.supervised.classifier import train_classifier
 from tests import architectures, tiny
 from tests.hf.compare import VOCAB, prompts
@@ -27,31 +25,6 @@ pytestmark = [
     pytest.mark.filterwarnings("error::normfast.FallbackWarning"),
 ]
 DETAILS = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-
-
-@pytest.fixture
-def counted(device, monkeypatch):
-    """counted() is a context that counts the host's waits for the device, and graphs replayed."""
-
-    @contextmanager
-    def count():
-        tally, replay = SimpleNamespace(replays=0), torch.cuda.CUDAGraph.replay
-
-        def counting_replay(graph):
-            tally.replays += 1
-            replay(graph)
-
-        with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as caught:
-            patch.setattr(torch.cuda.CUDAGraph, "replay", counting_replay)
-            warnings.filterwarnings("always", ".*synchronizing CUDA operation")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                yield tally
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        tally.syncs = sum("a synchronizing CUDA operation" in str(w.message) for w in caught)
-
-    return count
 
 
 def moved(model, device):
@@ -181,6 +154,7 @@ def test_a_cache_that_grows_is_captured_again(device, monkeypatch):
 
 @pytest.mark.parametrize("cause", ["a hook", "dynamic rope", "data from the host"])
 def test_what_a_graph_cannot_hold_runs_without_one(device, counted, monkeypatch, cause):
+    monkeypatch.setattr(fused_step, "unavailable", lambda _: "this test is of the packed way")
     rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}  # it reads the positions
     options = {"rope_parameters": rope} if cause == "dynamic rope" else {}
     model = tiny.model("llama", vocab_size=VOCAB, **options)

@@ -3,10 +3,14 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
+from normfast.ops import check, fused_step
+from normfast.ops.blocks import Activation, Attention, Block, Blocks, Buffers, Mlp, Norm, Projection
 from normfast.ops.filters import make_filters
 from normfast.ops.reference import Scoring
 from tests.gpu.emulation import ROOT
@@ -28,7 +32,7 @@ def compiled(request, monkeypatch):
         kernels.append(variant.warmup(*arguments, grid=(programs,), **options))
         assert f".target sm_{request.param}" in kernels[-1].asm["ptx"] and kernels[-1].asm["cubin"]
 
-    monkeypatch.setattr(backend, "_launch", launch)
+    monkeypatch.setattr(backend, "launch", launch)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # so that no result is read
     return kernels
 
@@ -52,6 +56,25 @@ def launch_all(logits, extras):
     kernels.span_attention(
         states, states, states, ids[:, None].expand(2, 600), ids, ids, Scoring(1)
     )
+    step(logits.dtype, example=extras)
+
+
+def step(dtype, example):
+    """A fused step of the blocks that have every feature, or of one in the shape of Llama 8B's."""
+    from normfast.ops.triton import Triton
+
+    def layers(*shapes):
+        return [Projection(torch.empty(shape, dtype=dtype)) for shape in shapes]
+
+    width, ids = 42 if example else 4096, torch.ones(2, dtype=torch.int64)
+    norm = Norm(torch.empty(width, dtype=dtype), None, 1e-5)
+    attention = Attention(layers((6144, width)), layers((width, 4096)), 32, 8, 128, 1.0, norm)
+    mlp = Mlp(layers((64, width)), layers((width, 32)), Activation.SILU, True, norm)
+    model = Blocks([Block(attention._replace(rotation=0), mlp)], norm)
+    buffers = Buffers([torch.empty(2, 1024, dtype=dtype)] * 2, [torch.empty(2, 128)])
+    with mock.patch("normfast.ops.backend.select", lambda _: Triton()):
+        blocks = check.example_blocks(dtype) if example else (model, buffers)
+        fused_step.run_step(*blocks, torch.empty(2, width), ids[:, None], ids)
 
 
 @pytest.mark.parametrize(
@@ -70,6 +93,19 @@ def test_every_kernel_compiles(compiled, dtype, vocab, extras):
     source = "".join(path.read_text() for path in ROOT.glob("kernels/*.py"))
     programs = re.findall(r"^def (\w+)\(\n(?:.+\n)+?\) -> None:", source, re.MULTILINE)
     assert {kernel.name for kernel in compiled} == set(programs)
+
+
+def test_a_step_spills_no_register(compiled, tmp_path):
+    from normfast.ops.triton import Triton
+
+    step(torch.bfloat16, example=False)
+    wide, ids = torch.empty(2, 4, 256, dtype=torch.bfloat16), torch.arange(2)
+    Triton().attention(wide, wide, wide, ids[:, None], ids, Scoring(1.0))
+    nvdisasm = Path(triton.__file__).parent / "backends/nvidia/bin/nvdisasm"
+    for kernel in compiled:
+        (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        code = subprocess.check_output([nvdisasm, "-c", tmp_path / "kernel.cubin"], text=True)
+        assert "LDG.E.128" in code and not re.search(r"\b(STL|LDL)", code), kernel.name
 
 
 def test_aligned_logits_are_read_16_bytes_at_a_time(compiled):

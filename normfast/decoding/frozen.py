@@ -1,0 +1,61 @@
+"""What a frozen model keeps between calls."""
+
+import threading
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from normfast.decoding.decoder import Decoder
+from normfast.decoding.prefixes import PrefixCache
+from normfast.models.fingerprint import fingerprint
+from normfast.models.ways import Way
+
+
+@dataclass
+class _Kept:
+    fingerprint: Hashable
+    prefixes: PrefixCache
+    decoders: dict[str, Decoder] = field(default_factory=dict)  # by way, with their CUDA graphs
+
+
+class Frozen:
+    """All is dropped once the model has visibly changed. A copy of the model starts with none."""
+
+    def __init__(self, cache_bytes: int) -> None:
+        self.cache_bytes, self._lock = cache_bytes, threading.Lock()
+        self._kept: _Kept | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Frozen, (self.cache_bytes,)
+
+    def drop(self) -> None:
+        self._kept = None
+
+    def _current(self, model: Any) -> _Kept:
+        state = fingerprint(model)
+        if (kept := self._kept) is None or kept.fingerprint != state:
+            kept = self._kept = _Kept(state, PrefixCache(self.cache_bytes))
+        return kept
+
+    def prefixes(self, model: Any) -> PrefixCache:
+        with self._lock:
+            return self._current(model).prefixes
+
+    def prepare(self, model: Any, way: Way) -> tuple[Decoder, PrefixCache]:
+        """Return the decoder and the prefix cache for a call in the packed or the native way."""
+        with self._lock:
+            kept = self._current(model)
+            if (decoder := kept.decoders.get(way.name)) is None:
+                decoder = Decoder(model, way)
+                if decoder.keep_graphs(is_frozen=True):
+                    kept.decoders[way.name] = decoder
+            return decoder, kept.prefixes
+
+
+def prepare(model: Any, way: Way, frozen: Frozen | None) -> tuple[Decoder, PrefixCache | None]:
+    """Return a call's decoder, and the model's prefix cache if it is frozen and can use one."""
+    if frozen is not None and way.name != "general":
+        return frozen.prepare(model, way)
+    if frozen is not None and way.modified:
+        frozen.drop()
+    return Decoder(model, way), None
