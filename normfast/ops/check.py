@@ -189,11 +189,19 @@ _OPS: list[_Op] = [_sample, _filter_logits, _beam_step, _loss, _attention, _span
 _CPU_OPS: list[_Op] = [_linear, _quantized_linear, _blocks]
 
 
-def _tolerance(op: _Op, dtype: torch.dtype) -> dict[str, Any]:
-    if dtype == torch.float32 or op in (_linear, _quantized_linear):
-        return {"rtol": 1e-4, "atol": 1e-5}
-    # A state that is rounded the other way in one block changes those of the next.
-    return dict.fromkeys(["rtol", "atol"], 4 * torch.finfo(dtype).eps) if op is _blocks else {}
+def _assert_close(ours: Any, expected: Any, op: _Op, dtype: torch.dtype) -> None:
+    """Compare tensors, or nested sequences of them, which `op` made from inputs in `dtype`."""
+    if not isinstance(expected, Tensor):
+        for own, wanted in zip(ours, expected, strict=True):
+            _assert_close(own, wanted, op, dtype)
+        return
+    tolerance: dict[str, Any] = {}
+    if op is _blocks and dtype != torch.float32:
+        # A state that is rounded the other way in one block changes those of the next.
+        tolerance = dict.fromkeys(["rtol", "atol"], 4 * torch.finfo(dtype).eps)
+    elif expected.dtype == torch.float32:  # the order of a long sum differs
+        tolerance = {"rtol": 1e-4, "atol": 1e-5}
+    torch.testing.assert_close(ours, expected, check_device=False, **tolerance)
 
 
 def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
@@ -206,9 +214,7 @@ def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
             ours = op(kernels, drawn.to(device, dtype, copy=True), ids.to(device))
             expected = op(Reference(), drawn.to(dtype, copy=True), ids)
             try:
-                torch.testing.assert_close(
-                    ours, expected, check_device=False, **_tolerance(op, dtype)
-                )
+                _assert_close(ours, expected, op, dtype)
             except AssertionError:
                 yield f"{op.__name__[1:]} in {name}"
         if device.type != "cpu" and kernels.name == "triton" and not step_agrees(device, dtype):
