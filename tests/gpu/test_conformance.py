@@ -28,10 +28,11 @@ def test_the_cuda_source_on_the_host(effort):
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")
 @pytest.mark.parametrize("part", ["quick", pytest.param("rest", marks=full)])
 def test_triton_on_its_interpreter(part):
-    """A row takes a tenth of a second, so the quick part has no fp16 and no long tests."""
-    long = "fp16 or follow or every_tie or extreme or a_view or a_bad_row or among_equals or 262403"
-    chosen = f"not ({long})" if part == "quick" else long
-    assert_passes(60, "tests/ops", "--backend=triton", "--effort=0.001", "-k", chosen)
+    """A row takes a tenth of a second, so the quick part has only bf16, and no long tests."""
+    long = "follow or every_tie or extreme or a_view or a_bad_row or among_equals or 262403"
+    quick = f"bf16 and not ({long})"
+    chosen, at_least = (quick, 15) if part == "quick" else (f"not ({quick})", 180)
+    assert_passes(at_least, "tests/ops", "--backend=triton", "--effort=0.001", "-k", chosen)
 
 
 @full
@@ -40,7 +41,10 @@ def test_bad_rows_are_marked_on_a_pretend_gpu():
     assert_passes(200, "tests/ops", "tests/gpu", *arguments, "-k", "not autocast and not offsets")
 
 
-def test_the_loops_on_a_pretend_gpu():
+@pytest.mark.parametrize("part", ["quick", pytest.param("rest", marks=full)])
+def test_the_loops_on_a_pretend_gpu(part):
     names = ("loops", "kept_graphs", "fused_step", "speed", "steering")
     files = [f"tests/gpu/test_{name}.py" for name in names]
-    assert_passes(80, *files, "--device=pretend", "--device-backend=cuda")
+    long = "test_every_ or test_steering or test_more_weights or test_the_other_stages"
+    chosen, at_least = (f"not ({long})", 50) if part == "quick" else (long, 45)
+    assert_passes(at_least, *files, "--device=pretend", "--device-backend=cuda", "-k", chosen)

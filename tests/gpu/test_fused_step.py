@@ -27,7 +27,7 @@ def test_a_step_with_every_feature_is_the_references(device, dtype):
 
 @pytest.mark.parametrize(
     ("architecture", "config"),
-    [(x, {}) for x in tiny.NATIVE] + [pytest.param(*x, marks=pytest.mark.full) for x in VARIANTS],
+    [(x, {}) for x in tiny.NATIVE] + VARIANTS,
 )
 def test_every_family_gives_transformers_logits(device, architecture, config):
     model = varied(architecture, **config)

@@ -18,7 +18,7 @@ from tests.gpu.emulation import ROOT
 triton = pytest.importorskip("triton")
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(params=[pytest.param(80, marks=pytest.mark.full), 90], ids="sm_{}".format)
 def compiled(request, monkeypatch):
     """The kernels that have been launched, which are compiled for those arguments and not run."""
     from normfast.ops import triton as backend

@@ -120,6 +120,26 @@ def test_asking_for_logprobs_changes_no_token(backend, top_p, scaled):
     assert torch.equal(normfast.sample(logits, **settings), tokens)
 
 
+@pytest.mark.parametrize("top_p", [1.0, 0.6])
+def test_few_or_many_tokens_may_survive_top_k(backend, top_p, monkeypatch, scaled):
+    """A GPU gathers all that reach the k-th highest of the chunks' maxima, if they are few."""
+    logits = torch.randn(5, 8192)
+    logits[1] = logits[1].round()  # with ties at the edge
+    logits[2, 1000:1100] += 5  # many in one chunk
+    logits[3, 1000:2000] += 5  # too many
+    logits[4, 10:] = -inf  # fewer than k
+    copies, settings = logits.repeat(scaled(40, 1), 1), {"top_k": 20, "top_p": top_p}
+
+    def results():
+        tokens = normfast.sample(copies, **settings, seeds=torch.arange(len(copies)))
+        best = normfast.beam_step(logits[:, None], torch.zeros(5, 1), 20)[2]
+        return [x.tolist() for x in (tokens, best, kept(logits, **settings))]
+
+    ours = results()
+    monkeypatch.setenv("NORMFAST_BACKEND", "reference")
+    assert ours == results()
+
+
 @pytest.mark.parametrize("vocab", [50_257, 262_144 + 259])
 def test_large_vocabularies_in_unaligned_rows(backend, vocab, monkeypatch):
     logits = (4 * torch.randn(2, vocab + 2)).bfloat16()[:, 1:-1]
