@@ -27,7 +27,7 @@ from normfast.data.written_tables import requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS, SAMPLES, TOKENS, RANK, RATE = 4, 8, 32, 16, 1e-3
-TIMED_STEPS, LEARNING_STEPS, WINDOW = 5, 8, 3
+TIMED_STEPS, LEARNING_STEPS, WINDOW = 4, 6, 2
 
 
 class Reached(Exception):

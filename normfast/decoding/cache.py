@@ -3,7 +3,7 @@
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -89,6 +89,7 @@ class Cache(ABC):
         unread: what the model must read of the prompts, in an order in which it can.
         endings: for each row, the index of the span in `unread` that ends its prompt.
         frees_pages: whether a finished row's slots may be given to others.
+        before_move: is called before the layers grow, so that what holds their memory can let go.
     """
 
     table: Tensor
@@ -96,6 +97,7 @@ class Cache(ABC):
     unread: list[Span]
     endings: list[int]
     frees_pages = False
+    before_move: Callable[[], None] | None = None
 
     def __init__(self, prompt_lengths: list[int], new_tokens: int, device: torch.device) -> None:
         self.prompt_lengths, self.new_tokens = prompt_lengths, new_tokens
@@ -150,6 +152,13 @@ class Cache(ABC):
         for stored, new in zip(self.layers[layer], states, strict=True):
             stored.index_copy_(0, slots, new)
         return self.layers[layer]
+
+    def _move_layers(self, grown: Callable[[Tensor], Tensor]) -> None:
+        """Replace a layer at a time, so that the old and the new cache are never both whole."""
+        if self.before_move is not None:
+            self.before_move()
+        for layer, stored in self.layers.items():
+            self.layers[layer] = tuple(map(grown, stored))
 
     def follow(self, rows: Tensor, parents: Tensor) -> None:
         """Give each of `rows` the history of its parent, a row of equal length."""
@@ -264,8 +273,7 @@ class PagedCache(Cache):
             most = needed + len(rows) * PAGE * _pages(later)
             size = needed if self._static else max(needed, min(2 * len(self.tokens), most))
             self.tokens = extended(self.tokens, 0, size)
-            for layer, stored in self.layers.items():
-                self.layers[layer] = tuple(extended(states, 0, size) for states in stored)
+            self._move_layers(lambda states: extended(states, 0, size))
         return torch.cat([freed, torch.arange(first, self._pages_used, device=rows.device)])
 
     def _unreferenced_pages(self, rows: Tensor) -> Tensor:

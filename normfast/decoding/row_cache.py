@@ -122,8 +122,7 @@ class RowCache(Cache):
         is_old = torch.arange(new, device=rows.device) < ends
         self.table = moved.where(is_old, self._own_table().to(rows.device))
         self.tokens = grown(self.tokens)
-        for layer, stored in self.layers.items():
-            self.layers[layer] = tuple(map(grown, stored))
+        self._move_layers(grown)
 
     def views(self) -> list[States]:
         """Return each layer's keys and values as transformers keeps them. This ends the cache."""

@@ -102,6 +102,7 @@ class StepGraphs:
             slots = bucket(len(cache.tokens))
         self._stream, self._mode = stream, mode
         cache.layers, cache.tokens = dict(self._layers), extended(cache.tokens, 0, slots)
+        cache.before_move = self._forget
         return True
 
     def _take_back(self) -> None:
@@ -110,9 +111,8 @@ class StepGraphs:
         self._is_lent.release()
 
     def _graph(self, cache: Cache, rows: int, inputs: int) -> _Graph:
-        layer, stored = next(iter(cache.layers.items()))
-        if self._layers.get(layer) is not stored:  # the cache is new, or has grown and moved
-            self._graphs, self._layers = {}, dict(cache.layers)
+        if not self._layers:
+            self._layers, cache.before_move = dict(cache.layers), self._forget
         width = max(_NARROWEST, 1 << (cache.table.shape[1] - 1).bit_length())
         if (key := (rows, width, inputs)) not in self._graphs:
             shapes = [(rows,), (rows, width), (rows,), (rows,)][:inputs]
@@ -120,7 +120,9 @@ class StepGraphs:
             if self._fused is not None:
                 step = self._fused.bind(cache, width)
             else:  # a copy, since the end of the cache itself gives its memory back
-                step = partial(_packed_step, self._model, copy.copy(cache))
+                double = copy.copy(cache)
+                double.before_move = None
+                step = partial(_packed_step, self._model, double)
             sibling = next((x.replay for x in self._graphs.values()), None)
             replay = Graphed(partial(step, *fixed), self._model.device, sibling)
             self._graphs[key] = _Graph(fixed, replay)
