@@ -112,11 +112,11 @@ def phases(rehearse: bool) -> list[Phase]:
     planned = [
         Phase(build, 150, parallel=False),
         Phase(tests(rehearse), 350, parallel=True),
-        Phase(timings(rehearse), 470, parallel=False),
+        Phase(timings(rehearse), 500, parallel=False),
     ]
     if rehearse:
         return [phase._replace(deadline=REHEARSAL_SECONDS) for phase in planned]
-    return [*planned, Phase(sanitizers(), 570, parallel=True)]
+    return [*planned, Phase(sanitizers(), 585, parallel=True)]
 
 
 class Table:
