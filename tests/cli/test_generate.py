@@ -76,6 +76,8 @@ def test_a_seed_serves_a_model_with_no_fast_loop(command, tmp_path):
     ids=str,
 )
 def test_a_seed_serves_every_other_fallback(command, tmp_path, cause, flags):
+    if "assistant_early_exit" in cause and transformers.__version__.startswith("5.17."):
+        pytest.skip("its own loop recurses and fails on a model that stores this setting")
     tiny.save_model(tmp_path, architecture="llama")
     transformers.GenerationConfig(eos_token_id=tiny.EOS, **cause).save_pretrained(tmp_path)
     flags = ("--model", tmp_path, "--max-new-tokens=9", *flags)

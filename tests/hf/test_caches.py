@@ -49,6 +49,7 @@ def chat(model, cache, loops, lengths=(5,), name="past_key_values", **options):
 def compare_chats(model, make_cache, loops=(normfast.generate,) * 3, **options):
     ours, expected = make_cache(), make_cache()
     ids, mask = chat(model, ours, loops, **options)
+    options.pop("prefill_chunk_size", None)  # with it, transformers 5.17 reads the history twice
     assert_close(ids, chat(model, expected, [theirs] * len(loops), **options)[0])
     assert_same_cache(ours, expected, mask)
 

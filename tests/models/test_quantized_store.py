@@ -29,7 +29,8 @@ def test_it_loads_with_the_logits_that_it_had(tmp_path, architecture, bits, dtyp
     state = torch.get_rng_state()
     deepcopy(normfast.load_quantized(tmp_path / "first")).save_pretrained(tmp_path / "second")
     loaded = normfast.load_quantized(tmp_path / "second")
-    loaded.set_attn_implementation("eager")  # as the tiny model has it
+    for part in (x for x in loaded.modules() if isinstance(x, transformers.PreTrainedModel)):
+        part.set_attn_implementation("eager")  # as the tiny model has it
     assert type(loaded) is type(small) and torch.equal(logits(loaded), logits(small))
     assert torch.equal(normfast.generate(loaded, IDS), normfast.generate(small, IDS))
     assert normfast.explain(loaded) == normfast.explain(small)
