@@ -1,11 +1,10 @@
 """GRPO under TRL, under TRL with `patch`, and under normfast, each in a process of its own.
 
-    python bench/grpo.py step
-    python bench/grpo.py learning
+    python bench/grpo.py
 
 All train a LoRA of rank 16 on every linear layer of SmolLM2-135M-Instruct in fp32, on 4 chats ×
 8 samples × 32 tokens, with no KL term. Time is counted between calls of the reward, so nothing is
-left out. docs/trl.md has the results.
+left out. docs/benchmarks.md has the results.
 """
 
 import json
@@ -27,7 +26,7 @@ from normfast.data.written_tables import requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS, SAMPLES, TOKENS, RANK, RATE = 4, 8, 32, 16, 1e-3
-TIMED_STEPS, LEARNING_STEPS, WINDOW = 4, 6, 2
+STEPS, PATCHED_STEPS, WINDOW = 6, 3, 2
 
 
 class Reached(Exception):
@@ -40,6 +39,7 @@ class Reward:
     def __init__(self, steps: int, goal: float) -> None:
         self.__name__, self._steps, self._goal = "share_of_e", steps, goal
         self.calls: list[dict[str, float]] = []
+        self.rollouts: list[float] = []  # the seconds of each of TRL's calls of `generate`
 
     def __call__(self, completions: list[Any], completion_ids: list[Any], **_: Any) -> list[float]:
         texts = (chat[-1]["content"] for chat in completions)
@@ -82,13 +82,12 @@ def run_normfast(reward: Reward, steps: int, seed: int, folder: str) -> None:
     )
 
 
-def run_trl(reward: Reward, steps: int, seed: int, folder: str, patched: bool) -> list[float]:
-    """Return the seconds of each call of `generate`."""
+def run_trl(reward: Reward, steps: int, seed: int, folder: str, patched: bool) -> None:
     from datasets import Dataset
     from peft import LoraConfig
     from trl import GRPOConfig, GRPOTrainer
 
-    model, seconds = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), []
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     config = GRPOConfig(
         output_dir=folder,
         max_steps=steps,
@@ -120,56 +119,48 @@ def run_trl(reward: Reward, steps: int, seed: int, folder: str, patched: bool) -
     def timed(**arguments: Any) -> Any:
         start = time.perf_counter()
         ids = generate(**arguments)
-        seconds.append(time.perf_counter() - start)
+        reward.rollouts.append(time.perf_counter() - start)
         return ids
 
     trainer.model.generate = timed
     trainer.train()
-    return seconds
 
 
 def run_here(entry: str, steps: int, seed: int, goal: float) -> None:
-    reward, rollouts = Reward(steps, goal), []
+    reward = Reward(steps, goal)
     with tempfile.TemporaryDirectory() as folder, suppress(Reached):
         if entry == "normfast":
             run_normfast(reward, steps, seed, folder)
         else:
-            rollouts = run_trl(reward, steps, seed, folder, patched=entry == "patched")
-    print(json.dumps({"calls": reward.calls, "rollouts": rollouts, "megabytes": peak_megabytes()}))
+            run_trl(reward, max(steps, STEPS), seed, folder, patched=entry == "patched")
+    found = {"calls": reward.calls, "rollouts": reward.rollouts, "megabytes": peak_megabytes()}
+    print(json.dumps(found))
 
 
-def run(entry: str, steps: int, seed: int = 0, goal: float = float("inf")) -> Any:
+def run(entry: str, steps: int, seed: int, goal: float = float("inf")) -> float:
+    """Print a run's figures, and return its final reward."""
     command = [sys.executable, __file__, entry, *map(str, (steps, seed, goal))]
     output = subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)
-    return json.loads(output.splitlines()[-1])
-
-
-def step() -> None:
-    for entry in ("trl", "patched", "normfast"):
-        found = run(entry, TIMED_STEPS)
-        calls, rollouts = found["calls"][1:], found["rollouts"][1:]  # the first is a warm-up
-        print(
-            f"{entry}: a step takes {median(b['at'] - a['at'] for a, b in pairwise(calls)):.2f} s",
-            f"and its rollouts {median(rollouts):.2f} s" if rollouts else "",
-            f"for {fmean(x['tokens'] for x in calls):.0f} tokens, in {found['megabytes']:.0f} MB",
-            flush=True,
-        )
-
-
-def learning() -> None:
-    for seed in range(3):
-        theirs = run("trl", LEARNING_STEPS, seed)["calls"]
-        ours = run("normfast", 3 * LEARNING_STEPS, seed, final_reward(theirs))["calls"]
-        for entry, calls in (("trl", theirs), ("normfast", ours)):
-            print(
-                f"seed {seed}, {entry}: from {calls[0]['reward']:.2f} to {final_reward(calls):.2f}",
-                f"in {len(calls)} steps and {calls[-1]['at'] - calls[0]['at']:.0f} s",
-                flush=True,
-            )
+    calls, rollouts, megabytes = json.loads(output.splitlines()[-1]).values()
+    times = [b["at"] - a["at"] for a, b in pairwise(calls)]
+    print(
+        f"seed {seed}, {entry}: {sum(times):.0f} s for the rewards",
+        *(f"{call['reward']:.2f}" for call in calls),
+        "\n  steps of",
+        *(f"{x:.1f}" for x in times),
+        f"s for {fmean(x['tokens'] for x in calls):.0f} tokens, in {megabytes:.0f} MB",
+        f"with rollouts of {median(rollouts[1:]):.1f} s" if rollouts else "",
+        flush=True,
+    )
+    return final_reward(calls)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 2:
-        {"step": step, "learning": learning}[sys.argv[1]]()
-    else:
+    if len(sys.argv) > 1:
         run_here(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
+    else:
+        for seed in range(3):
+            reached = run("trl", STEPS, seed)
+            if seed == 0:
+                run("patched", PATCHED_STEPS, seed)
+            run("normfast", 3 * STEPS, seed, reached)

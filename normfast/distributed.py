@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -80,6 +81,17 @@ class ProcessGroup:
 ALONE = ProcessGroup()
 
 
+def _leave() -> None:
+    """End the group, and let gloo's threads free their last tensors while Python still runs.
+
+    They need the GIL for that, and asking for it during the shutdown aborts the process. Nothing
+    waits for them if FSDP's mesh still refers to the group.
+    """
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+        time.sleep(0.5)
+
+
 @contextmanager
 def joined(device: Device) -> Iterator[ProcessGroup]:
     """Join the job that launched this process. Each process gets its own device of that kind."""
@@ -89,9 +101,7 @@ def joined(device: Device) -> Iterator[ProcessGroup]:
     from accelerate import PartialState
 
     if not distributed.is_initialized():
-        atexit.register(
-            lambda: distributed.is_initialized() and distributed.destroy_process_group()
-        )
+        atexit.register(_leave)
     on_cpu = choose_device(device).type == "cpu"
     state = PartialState(cpu=on_cpu)
     try:
