@@ -1,6 +1,6 @@
 """GRPO under TRL, under TRL with `patch`, and under normfast, each in a process of its own.
 
-    python bench/grpo.py
+    python bench/grpo.py [STEPS]
 
 All train a LoRA of rank 16 on every linear layer of SmolLM2-135M-Instruct in fp32, on 4 chats ×
 8 samples × 32 tokens, with no KL term. Time is counted between calls of the reward, so nothing is
@@ -26,7 +26,7 @@ from normfast.data.written_tables import requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATS, SAMPLES, TOKENS, RANK, RATE = 4, 8, 32, 16, 1e-3
-STEPS, PATCHED_STEPS, WINDOW = 6, 3, 2
+STEPS, PATCHED_STEPS, WINDOW = 20, 3, 2
 
 
 class Reached(Exception):
@@ -132,7 +132,7 @@ def run_here(entry: str, steps: int, seed: int, goal: float) -> None:
         if entry == "normfast":
             run_normfast(reward, steps, seed, folder)
         else:
-            run_trl(reward, max(steps, STEPS), seed, folder, patched=entry == "patched")
+            run_trl(reward, steps, seed, folder, patched=entry == "patched")
     found = {"calls": reward.calls, "rollouts": reward.rollouts, "megabytes": peak_megabytes()}
     print(json.dumps(found))
 
@@ -156,11 +156,12 @@ def run(entry: str, steps: int, seed: int, goal: float = float("inf")) -> float:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
+    if len(sys.argv) > 2:
         run_here(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))
     else:
+        count = int(sys.argv[1]) if sys.argv[1:] else STEPS
         for seed in range(3):
-            reached = run("trl", STEPS, seed)
+            reached = run("trl", count, seed)
             if seed == 0:
                 run("patched", PATCHED_STEPS, seed)
-            run("normfast", 3 * STEPS, seed, reached)
+            run("normfast", 3 * count, seed, reached)
