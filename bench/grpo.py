@@ -25,8 +25,8 @@ import normfast
 from normfast.data.written_tables import requests
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CHATS, SAMPLES, TOKENS, RANK, RATE = 4, 8, 32, 16, 1e-3
-STEPS, PATCHED_STEPS, WINDOW = 20, 3, 2
+CHATS, SAMPLES, TOKENS, RANK, RATE = 4, 8, 32, 16, 2e-3
+STEPS, PATCHED_STEPS, WINDOW = 12, 5, 2
 
 
 class Reached(Exception):
@@ -34,16 +34,15 @@ class Reached(Exception):
 
 
 class Reward:
-    """The share of an answer's characters that are an "e", times ten. Samples seldom tie on it."""
+    """The number of commas in an answer, which rises far above its noise within ten steps."""
 
     def __init__(self, steps: int, goal: float) -> None:
-        self.__name__, self._steps, self._goal = "share_of_e", steps, goal
+        self.__name__, self._steps, self._goal = "commas", steps, goal
         self.calls: list[dict[str, float]] = []
         self.rollouts: list[float] = []  # the seconds of each of TRL's calls of `generate`
 
     def __call__(self, completions: list[Any], completion_ids: list[Any], **_: Any) -> list[float]:
-        texts = (chat[-1]["content"] for chat in completions)
-        scores = [10 * text.count("e") / max(1, len(text)) for text in texts]
+        scores = [float(chat[-1]["content"].count(",")) for chat in completions]
         tokens = sum(map(len, completion_ids))
         self.calls.append({"at": time.perf_counter(), "reward": fmean(scores), "tokens": tokens})
         is_reached = len(self.calls) >= WINDOW and final_reward(self.calls) >= self._goal
