@@ -61,6 +61,7 @@ def test_train_then_refuse_then_resume(command, flags, tmp_path):
     assert (run["steps"], run["stop"]) == (11, None)
 
 
+@pytest.mark.full
 def test_python_dash_m(flags, tmp_path):
     subprocess.run([sys.executable, "-m", "normfast.train", *flags, "--steps=1"], check=True)
     assert (tmp_path / "[/bold]/model/model.safetensors").is_file()

@@ -47,6 +47,7 @@ def disassembly(source, kernel, folder):
 
 
 @needs_nvcc
+@pytest.mark.full
 def test_attention_has_eight_loads_of_128_bits_in_flight(tmp_path):
     instructions = disassembly("attention.cu", "attention_kernel.*DtypeE2ELb1", tmp_path)
     loads = [x for x in instructions if x.startswith("LDG")]
@@ -62,6 +63,7 @@ def test_the_samplers_first_pass_takes_under_100_instructions_for_512_bytes(tmp_
 
 
 @needs_nvcc
+@pytest.mark.full
 def test_two_of_the_samplers_second_pass_blocks_fit_a_multiprocessor(tmp_path):
     source = CSRC / "cuda/sample.cu"
     log = nvcc("-arch=sm_90", "-cubin", "-Xptxas=-v", source, "-o", tmp_path / "out.cubin")

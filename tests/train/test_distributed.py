@@ -124,7 +124,8 @@ def test_sharded_half_precision_has_the_first_gradient_of_one_process(shared, tm
     assert first | {"seconds": 0} == pytest.approx(alone | {"seconds": 0}, rel=0.02)
 
 
-@pytest.mark.parametrize("victim", [pytest.param(0, marks=pytest.mark.full), 1])
+@pytest.mark.full
+@pytest.mark.parametrize("victim", [0, 1])
 def test_when_a_process_dies_the_other_says_so_and_the_run_resumes(tmp_path, victim):
     """With no launcher to stop the survivor, as when they are on two machines."""
     job = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
