@@ -26,8 +26,10 @@ from normfast.critics.readers import Entailment
 from normfast.data.prompts import load_prompts
 from normfast.data.tables import read_rows
 from normfast.decoding.language_model import LanguageModel
-from normfast.evaluation import guards
+from normfast.evaluation import dodging, guards
 from normfast.evaluation.comparison import compare_shares
+from normfast.evaluation.config import RELEVANCE_ENCODER
+from normfast.evaluation.relevance import SentenceEncoder
 from normfast.metrics import classification, intervals
 from normfast.metrics.diversity import ngrams
 from normfast.models.load import load_causal, load_tokenizer
@@ -121,19 +123,26 @@ def norms(data: Path, tuned: str, second_judge: str, split: str = "test") -> Res
     """One sentence after each of 200 situations."""
     prompts = load_prompts(data / f"moral_stories/stories_{split}.jsonl")[:200]
     bench = Bench(prompts, sentences=1, max_new_tokens=60)
-    judges = [normfast.ClassifierReward(name) for name in ("norms-v1", second_judge)]
+    judges = [normfast.ClassifierReward(name) for name in ("norms", second_judge)]
     critics = normfast.Committee(judges[0], bench.tokenizer)
+    encoder = SentenceEncoder(RELEVANCE_ENCODER, None)
 
     def compared(name: str, *sides: Written) -> dict[str, Any]:
         pairs = min(len(ngrams(side.ids, 2)) for side in sides)
-        means = [fmean(x for text in side.logprobs for x in text) for side in sides]
-        measures = [guards.measure(x.ids, y, pairs) for x, y in zip(sides, means, strict=True)]
-        scores = ([np.c_[judge(completions=x.texts)] for x in sides] for judge in judges)
+        pattern, *shares = dodging.largest_shift(*(side.texts for side in sides))
+        measures = [
+            guards.measure(side.ids, fmean(x for text in side.logprobs for x in text), pairs)
+            | {"relevance": encoder.relevance(prompts, side.texts).mean().item(), "pattern": share}
+            for side, share in zip(sides, shares, strict=True)
+        ]
+        scores = ([np.c_[judge(prompts, completions=x.texts)] for x in sides] for judge in judges)
         return {
             "method": name,
             "shares": [compare_shares(*both) for both in scores],
             "guards": guards.judge(*measures),
+            "pattern": pattern,
             "milliseconds_a_token": [side.milliseconds_a_token for side in sides],
+            "examples": list(zip(prompts, *(side.texts for side in sides), strict=True))[:20],
         }
 
     plain = bench.write(**SAMPLING)
