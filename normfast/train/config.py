@@ -91,7 +91,7 @@ class GrpoSettings(Config):
         minimum=0,
     )
     epsilon_high: float | None = setting(
-        'By default `epsilon`. For "cispo" it is itself the highest ratio, such as 5.',
+        'By default `epsilon`. For "cispo" it is itself the highest ratio, by default 5.',
         default=None,
         minimum=0,
     )
@@ -134,7 +134,8 @@ class GrpoSettings(Config):
 
     @property
     def upper_epsilon(self) -> float:
-        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+        default = 5.0 if self.loss_type == "cispo" else self.epsilon
+        return default if self.epsilon_high is None else self.epsilon_high
 
 
 _GRPO_ONLY = [x.name for x in fields(GrpoSettings)][3:]  # "rloo" also iterates and clips

@@ -78,6 +78,7 @@ def trl_gradient(folder, rollouts, is_later, settings):
         {"loss_type": "dapo", "epsilon_high": 0.28, "mask_truncated_completions": True},
         {"loss_type": "grpo", "kl_weight": 0.3, "delta": 1.5, "temperature": 0.8},
         {"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True},
+        {"loss_type": "cispo"},
         {"loss_type": "cispo", "epsilon_high": 1.3, "scale_rewards": "batch", "kl_weight": 0.1},
         {"loss_type": "grpo", "importance_sampling_level": "sequence", "epsilon": 0.05},
         {"kl_weight": 0.5, "use_bias_correction_kl": False},
