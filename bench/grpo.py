@@ -81,20 +81,15 @@ def run_normfast(reward: Reward, steps: int, seed: int, folder: str) -> None:
     )
 
 
-def run_trl(reward: Reward, steps: int, seed: int, folder: str, patched: bool) -> None:
-    from datasets import Dataset
-    from peft import LoraConfig
-    from trl import GRPOConfig, GRPOTrainer
+def trl_config(folder: str, **settings: Any) -> Any:
+    from trl import GRPOConfig
 
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    config = GRPOConfig(
+    return GRPOConfig(
         output_dir=folder,
-        max_steps=steps,
         per_device_train_batch_size=CHATS * SAMPLES,
         num_generations=SAMPLES,
         max_completion_length=TOKENS,
         learning_rate=RATE,
-        seed=seed,
         use_cpu=True,
         beta=0,
         bf16=False,
@@ -102,11 +97,20 @@ def run_trl(reward: Reward, steps: int, seed: int, folder: str, patched: bool) -
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
+        **settings,
     )
+
+
+def run_trl(reward: Reward, steps: int, seed: int, folder: str, patched: bool) -> None:
+    from datasets import Dataset
+    from peft import LoraConfig
+    from trl import GRPOTrainer
+
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     trainer = GRPOTrainer(
         model=normfast.patch(model) if patched else model,
         reward_funcs=reward,
-        args=config,
+        args=trl_config(folder, max_steps=steps, seed=seed),
         train_dataset=Dataset.from_list(chats()),
         processing_class=AutoTokenizer.from_pretrained(MODEL, padding_side="left"),
         peft_config=LoraConfig(
