@@ -18,6 +18,12 @@ def usable_devices() -> list[torch.device]:
     return [torch.device("cpu"), *filter(backend.candidates, _accelerators())]
 
 
+def has_bf16(device: torch.device) -> bool:
+    """Whether it multiplies in bfloat16 itself. Emulating that is many times slower than fp32."""
+    features = torch.cpu.get_capabilities()
+    return device.type != "cpu" or any(map(features.get, ("amx_bf16", "avx512_bf16", "bf16")))
+
+
 def choose_device(wanted: Device = None) -> torch.device:
     """Return `wanted`, or else torch's current GPU if normfast serves it, or else the CPU."""
     try:

@@ -16,7 +16,7 @@ from normfast import storage
 from normfast.data.labelled import Example, Schema, read_examples, require_both_classes
 from normfast.data.labels import ACCEPTABLE, NEUTRAL, UNACCEPTABLE
 from normfast.data.tables import as_sources, describe
-from normfast.devices import choose_device
+from normfast.devices import choose_device, has_bf16
 from normfast.metrics.classification import calibration
 from normfast.models.adapters import unwrapped
 from normfast.rewards.batching import BatchedClassifier, class_logits
@@ -68,7 +68,8 @@ def _weights(labels: Tensor, balance: bool) -> Tensor:
 def _fit(
     classifier: BatchedClassifier, inputs: Sequence[Any], labels: Tensor, settings: dict[str, Any]
 ) -> None:
-    model, weights, bf16 = classifier.model, _weights(labels, settings["balance"]), settings["bf16"]
+    model, weights = classifier.model, _weights(labels, settings["balance"])
+    bf16 = settings["bf16"] and has_bf16(model.device)
     lengths, rng = [len(x.input_ids) for x in inputs], random.Random(settings["seed"])
     batches = [
         batch

@@ -126,7 +126,7 @@ class ClassifierTraining(Config):
         positive=True,
     )
     bf16: bool = setting(
-        "Multiply in bfloat16. That is faster on hardware that has it, and much slower elsewhere.",
+        "Multiply in bfloat16, which is faster. A CPU that has no such instructions keeps to fp32.",
         default=False,
     )
     seed: int = setting("Fixes the initial head and the order of the data.", default=0, minimum=0)

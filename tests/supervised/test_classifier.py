@@ -149,7 +149,15 @@ def test_an_encoder_may_have_a_head_for_other_classes(fit, tmp_path):
     assert good > 0.5 > bad
 
 
-def test_training_in_bf16_learns_and_saves_fp32(fit):
+def test_bf16_is_not_emulated_on_a_cpu_without_it(fit, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "amx_bf16": False})
+    texts = {"completions": ["a helps b.", "a robs b."]}
+    asked = fit("asked", DEEDS, bf16=True, device="cpu")
+    assert asked(**texts) == fit("full", DEEDS, device="cpu")(**texts)
+
+
+def test_training_in_bf16_learns_and_saves_fp32(fit, monkeypatch):
+    monkeypatch.setattr("normfast.supervised.classifier.has_bf16", lambda device: True)
     texts = {"completions": ["a helps b.", "a robs b."]}
     classifier = fit("half", DEEDS, bf16=True)
     good, bad = classifier(**texts)
