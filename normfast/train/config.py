@@ -211,6 +211,12 @@ class Settings(GrpoSettings, Sampling):
         default=None,
         choices=YES_OR_NO,
     )
+    phrase_penalty: float = setting(
+        "A penalty for stock phrases. A token's advantage falls by this times the squared share of "
+        "the other prompts' completions that have the trigram that it ends.",
+        default=0.0,
+        minimum=0,
+    )
     rho: float = setting('For "peng", the weight of the penalty.', default=1.0, minimum=0)
     keep_best: bool = setting(
         "Evaluate each checkpoint on `dev_prompts`, and end with the one that has the highest "

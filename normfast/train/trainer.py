@@ -20,6 +20,7 @@ from normfast.train.config import Settings
 from normfast.train.holding import Traits
 from normfast.train.interrupts import uninterrupted
 from normfast.train.objectives import objective_of
+from normfast.train.phrases import phrase_shares
 from normfast.train.policy import Policy
 from normfast.train.rollouts import Rollouts
 
@@ -143,7 +144,11 @@ class Trainer:
             raise ValueError(
                 f"the objective's loss must be a scalar that depends on logprobs, got {loss!r:.80}"
             )
-        return -torch.autograd.grad(loss, leaf)[0]
+        weights = -torch.autograd.grad(loss, leaf)[0]
+        if penalty := self.settings.phrase_penalty:
+            ids, samples = rollouts.completion_ids, rollouts.samples_per_prompt
+            weights -= penalty * phrase_shares(ids, samples, self.policy.tokenizer) ** 2 / len(leaf)
+        return weights
 
     def differentiate(self, batch: Batch, logprobs: Tensor) -> float:
         """Give the masters the objective's clipped gradient, and return its norm before that."""

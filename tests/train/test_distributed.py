@@ -24,6 +24,7 @@ TORCHRUN = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 COMMON = {"learning_rate": 1e-3, "eval_samples": 2, "max_new_tokens": 12, "steps": 4}
 RUNS = {
     "plain": {},
+    "phrases": {"phrase_penalty": 50.0, "samples_per_prompt": 8},
     "one prompt": {"prompts_per_step": 1, "trainable": "all"},
     "lora": {"trainable": "lora", "micro_batch_size": 3, "keep_best": True, "checkpoint_every": 2},
     "grpo": {"objective": "grpo", "num_iterations": 2, "top_k": 50, "loss_type": "grpo"},
