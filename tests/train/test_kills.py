@@ -47,7 +47,9 @@ def test_twenty_kills(tmp_path):
     for attempt in range(5 * KILLS):
         process, started = start(folder := tmp_path / str(attempt))
         assert started.wait(120)
-        time.sleep(rng.uniform(0, seconds))
+        time.sleep(delay := rng.uniform(0, seconds))
+        if not process.is_alive():  # the unbroken run was timed on a busier machine
+            seconds = delay
         while kills % 2 and process.is_alive() and not is_writing(folder):
             pass  # every other kill waits for a checkpoint to be half-written
         process.kill()
