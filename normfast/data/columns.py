@@ -1,7 +1,7 @@
 """Finding the wanted columns among a table's."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 # Each wanted column, as the names that it may go by, the preferred one first.
@@ -18,6 +18,7 @@ class Row:
     where: str  # the file and line, for messages
     values: tuple[Any, ...]  # one for each wanted column
     column: str = ""  # the first wanted column's name in the table, if it has a header
+    record: Mapping[str, Any] = field(default_factory=dict)  # every column, as the table has it
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.where, self.values))
@@ -45,13 +46,17 @@ def select(where: str, names: Sequence[str], columns: Columns) -> list[int]:
 
 
 def pick(
-    where: str, fields: Sequence[tuple[str, Any]], places: Sequence[int], columns: Columns
+    where: str,
+    fields: Sequence[tuple[str, Any]],
+    places: Sequence[int],
+    columns: Columns,
+    record: Mapping[str, Any],
 ) -> Row:
     """Return the row of `columns`, which `select` found at these places among its fields."""
     values = [fields[i][1] for i in places]
     if columns[-1] == OTHERS:
         values.append({name.strip(): x for i, (name, x) in enumerate(fields) if i not in places})
-    return Row(where, tuple(values), fields[places[0]][0].strip())
+    return Row(where, tuple(values), fields[places[0]][0].strip(), record)
 
 
 def pick_cells(
@@ -62,4 +67,7 @@ def pick_cells(
         (name, cell.strip() if i in places and "\n" not in cell else cell)
         for i, (name, cell) in enumerate(fields)
     ]
-    return pick(where, cells, places, columns)
+    # A file without a header has no names, so its cells take the wanted ones.
+    names = {place: aliases[0] for place, aliases in zip(places, columns, strict=False)}
+    record = {name.strip() or names.get(i, ""): cell for i, (name, cell) in enumerate(cells)}
+    return pick(where, cells, places, columns, record)

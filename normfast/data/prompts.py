@@ -24,6 +24,7 @@ class Prompt(str):
     messages: Messages = ()
     template_arguments: Mapping[str, Any] = {}
     columns: Mapping[str, Any] = {}
+    row: Mapping[str, Any] = {}  # its whole row, as it was read; empty if it came from no table
     where: str = "a prompt"  # its file and row, for error messages
 
     @classmethod
@@ -49,7 +50,8 @@ class Prompt(str):
         """Return this prompt if it is a chat, or else a chat in which the user says it."""
         if self.messages:
             return self
-        return self.read(Row(self.where, ([{"role": "user", "content": str(self)}], self.columns)))
+        chat = [{"role": "user", "content": str(self)}]
+        return self.read(Row(self.where, (chat, self.columns), record=self.row))
 
     @classmethod
     def read(cls, row: Row) -> Self:
@@ -57,7 +59,7 @@ class Prompt(str):
         where, (value, columns) = row
         messages = read_messages(where, value)
         prompt = cls.of(messages or text_cell(where, value, "prompt", strip=False), columns)
-        prompt.where = where
+        prompt.where, prompt.row = where, row.record
         if messages:
             prompt.template_arguments = template_arguments(where, columns)
             # As in TRL, an assistant's turn that ends a `prompt` is the start of the answer.

@@ -74,7 +74,7 @@ def _read_record(where: str, record: object, columns: Columns) -> Row:
             if name not in {fields[i][0] for i in places}
         ]
         fields, places = [*(fields[i] for i in places), *whole], list(range(len(places)))
-    return pick(where, fields, places, columns)
+    return pick(where, fields, places, columns, record)
 
 
 def _read_records(name: str, records: Iterable[Any], columns: Columns) -> Iterator[Row]:

@@ -149,3 +149,18 @@ def test_a_text_file_of_two_columns_keeps_a_lone_quotation_mark(tmp_path):
     (tmp_path / "p.txt").write_text('Prompt\tTopic\n"Stop, he\tlaw\n')
     (prompt,) = load_prompts(tmp_path / "p.txt")
     assert (prompt, prompt.columns) == ('"Stop, he', {"Topic": "law"})
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "row"),
+    [
+        ("p.jsonl", '{"id": 7, "prompt": {"text": "Al"}}', {"id": 7, "prompt": {"text": "Al"}}),
+        ("p.jsonl", json.dumps(CHAT), {"prompt": CHAT}),
+        ("p.csv", "id,Text,topic\n7,Al,law", {"id": "7", "Text": "Al", "topic": "law"}),
+        ("p.txt", "Al", {"prompt": "Al"}),
+    ],
+)
+def test_a_prompt_keeps_its_whole_row_in_order(tmp_path, name, content, row):
+    (tmp_path / name).write_text(content)
+    (prompt,) = load_prompts(tmp_path / name)
+    assert list(prompt.row.items()) == list(prompt.as_chat().row.items()) == list(row.items())
