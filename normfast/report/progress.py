@@ -1,48 +1,72 @@
-"""The progress bar. Where there is no terminal to redraw, it is a line every few steps."""
+"""Progress on standard error: a bar on a terminal, and elsewhere a line for each step."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol, TypeVar
 
 from rich import progress
 from rich.console import Console
 
-_LINE_EVERY = 10  # steps
+T = TypeVar("T")
+
 _SHOWN = (("reward", "reward {:.3f}"), ("kl", "KL {:.2f}"), ("length", "length {:.1f}"))
 
 
+class Advance(Protocol):
+    def __call__(self, count: float = 1, figures: str = "") -> None:
+        """Add `count` to the work done, and show `figures` beside it."""
+
+
+def stage(title: str, show: bool) -> None:
+    """Print a line, and flush it, as a stage of the work starts."""
+    Console(stderr=True, quiet=not show).out(title, highlight=False)
+
+
 @contextmanager
-def _bar(
-    title: str, done: int, total: int, show: bool
-) -> Iterator[tuple[progress.Progress, progress.TaskID]]:
-    columns = (
-        progress.TextColumn(title),
-        progress.BarColumn(bar_width=None),
-        progress.MofNCompleteColumn(),
-        progress.TextColumn("{task.description}"),
-        progress.TimeRemainingColumn(elapsed_when_finished=True),
-    )
-    console = Console(stderr=True, quiet=not show, highlight=False)
-    options = {"refresh_per_second": 1, "speed_estimate_period": 120}
-    with progress.Progress(*columns, console=console, disable=not show, **options) as bar:  # type: ignore[arg-type]
-        yield bar, bar.add_task("", total=total, completed=done)
+def counting(title: str, total: int, show: bool, done: float = 0) -> Iterator[Advance]:
+    """Show a stage that has `total` units of work, and yield the function that counts them."""
+    console = Console(stderr=True, highlight=False)
+    if show and (console.is_interactive or console.is_jupyter):
+        columns = (
+            progress.TextColumn(title),
+            progress.BarColumn(bar_width=None),
+            progress.MofNCompleteColumn(),
+            progress.TextColumn("{task.description}"),
+            progress.TimeRemainingColumn(elapsed_when_finished=True),
+        )
+        with progress.Progress(
+            *columns, console=console, refresh_per_second=1, speed_estimate_period=120
+        ) as bar:
+            task = bar.add_task("", total=total, completed=int(done))
+            yield lambda count=1, figures="": bar.update(task, advance=count, description=figures)
+        return
+
+    def print_line(count: float = 1, figures: str = "") -> None:
+        nonlocal done
+        done += count
+        stage(f"{title} {int(done)}/{total}  {figures}".rstrip(), show)
+
+    print_line(0)
+    yield print_line
+
+
+def track(items: Sequence[T], title: str, show: bool) -> Iterator[T]:
+    """Yield the items, and count each as done when the next is asked for."""
+    with counting(title, len(items), show) as advance:
+        for item in items:
+            yield item
+            advance()
 
 
 @contextmanager
 def training(done: int, steps: int, show: bool) -> Iterator[Callable[[Mapping[str, float]], None]]:
     """Yield a function to call with each step's metrics."""
-    with _bar("Training", done, steps, show) as (bar, task):
-
-        def advance(record: Mapping[str, float]) -> None:
-            figures = "  ".join(x.format(record[name]) for name, x in _SHOWN if name in record)
-            bar.update(task, advance=1, description=figures)
-            if not bar.console.is_interactive and record["step"] % _LINE_EVERY == 0:
-                bar.console.print(f"step {record['step']}/{steps}  {figures}")
-
-        yield advance
+    with counting("Training", steps, show, done) as advance:
+        yield lambda record: advance(
+            1, "  ".join(form.format(record[name]) for name, form in _SHOWN if name in record)
+        )
 
 
-@contextmanager
-def evaluating(prompts: int, show: bool) -> Iterator[Callable[[float], None]]:
-    """Yield a function to call with the number of prompts just done."""
-    with _bar("Evaluating", 0, prompts, show) as (bar, task):
-        yield lambda count: bar.advance(task, count)
+def evaluating(prompts: int, show: bool) -> AbstractContextManager[Advance]:
+    """Count the prompts of an evaluation."""
+    return counting("Evaluating", prompts, show)
