@@ -25,8 +25,7 @@ class Environment(Config):
         flag=Flag(str, help="Such as cpu or cuda:1. By default a CUDA GPU, or else the CPU."),
     )
     encoding: str | None = setting(
-        "The encoding of the text files, such as cp1251. By default UTF-8, or else Windows-1252 "
-        "with a warning.",
+        "The encoding of the text files, such as cp1252. By default UTF-8.",
         default=None,
     )
 

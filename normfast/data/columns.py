@@ -45,6 +45,12 @@ def select(where: str, names: Sequence[str], columns: Columns) -> list[int]:
     return [found[0] for found in places]
 
 
+def is_header_again(cells: Sequence[str], names: Sequence[str]) -> bool:
+    """Whether a row repeats the header in any order and letter case, as joined files do."""
+    cells, names = (sorted(x.strip().casefold() for x in row) for row in (cells, names))
+    return cells == names
+
+
 def pick(
     where: str,
     fields: Sequence[tuple[str, Any]],

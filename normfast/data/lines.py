@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from normfast.data.columns import OTHERS, Columns, Row, locate, pick_cells, select
+from normfast.data.columns import OTHERS, Columns, Row, is_header_again, locate, pick_cells, select
 from normfast.data.delimited import read_delimited
 from normfast.data.labels import USUAL, folded
 
@@ -12,7 +12,7 @@ from normfast.data.labels import USUAL, folded
 def numbered_lines(path: Path, text: str) -> Iterator[tuple[str, str]]:
     # Not splitlines(), which also breaks at U+0085 and U+2028 inside a sentence.
     for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
+        if (line := line.lstrip("\ufeff")).strip():  # a joined file's byte-order mark
             yield f"{path}, line {number}", line
 
 
@@ -30,8 +30,12 @@ def _under_header(
 ) -> Iterator[Row]:
     places = select(lines[0][0], names, columns)
     for where, line in lines[1:]:
-        fields = list(zip(names, [*_cells(line), ""], strict=False))
-        yield pick_cells(where, fields, places, columns)
+        cells = _cells(line) if len(names) > 1 else [_unquoted(line.strip())]
+        if is_header_again(cells, names):
+            names, places = cells, select(where, cells, columns)
+        else:
+            fields = list(zip(names, [*cells, ""], strict=False))
+            yield pick_cells(where, fields, places, columns)
 
 
 def _bare(lines: list[tuple[str, str]], columns: Columns) -> Iterator[Row]:
@@ -51,7 +55,7 @@ def _bare(lines: list[tuple[str, str]], columns: Columns) -> Iterator[Row]:
 def read_lines(path: Path, text: str, columns: Columns) -> Iterable[Row]:
     lines = list(numbered_lines(path, text))
     names = list(map(_unquoted, lines[0][1].split("\t"))) if lines else []
-    if len(names) < 2 or not all(locate(names, columns)):
+    if not all(locate(names, columns)):
         return _bare(lines, columns)
     if len(names) > 2:
         return read_delimited(path, text, columns)

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from normfast.data import layouts
 from normfast.data.chats import Messages, message_text, read_messages, template_arguments
 from normfast.data.columns import OTHERS, Row
-from normfast.data.tables import Source, is_source, read_rows
+from normfast.data.tables import Source, has_only_strings, is_source, read_rows
 from normfast.data.text import text_cell
 
 Prompts = Source | Iterable[str | Messages | Mapping[str, Any]]
@@ -16,6 +17,8 @@ STARTER_TRAIN = Path(__file__).with_name("starter_train.txt")
 STARTER_HELD_OUT = Path(__file__).with_name("starter_held_out.txt")
 
 _NAMES = ("prompt", "prompts", "prompt.text", "text", "messages")
+_NAMES += (layouts.CONVERSATIONS, layouts.INSTRUCTION)
+_SENTENCES = ("text", "sentence", "sentences")  # the columns in which a list is one prompt
 
 
 class Prompt(str):
@@ -56,7 +59,7 @@ class Prompt(str):
     @classmethod
     def read(cls, row: Row) -> Self:
         """Check a row whose values are a prompt and the other columns."""
-        where, (value, columns) = row
+        where, (value, columns) = layouts.with_messages(row)
         messages = read_messages(where, value)
         prompt = cls.of(messages or text_cell(where, value, "prompt", strip=False), columns)
         prompt.where, prompt.row = where, row.record
@@ -78,15 +81,42 @@ def _from_list(where: str, value: Any) -> Prompt:
         prompt = Prompt.of(text_cell(where, value, "prompt", strip=False))
         prompt.where = where
         return prompt
-    if not read_messages(where, value):
+    row = layouts.with_messages(Row(where, (value, {})))
+    if not read_messages(where, row.values[0]):
         raise ValueError(f"{where}: the prompt must be text or messages, got {value!r:.80}")
-    return Prompt.read(Row(where, (value, {})))
+    return Prompt.read(row)
+
+
+def _from_table(
+    source: Source, column: str | None, encoding: str | None, lists_are_sentences: bool
+) -> list[Prompt]:
+    rows = read_rows(source, [(column,) if column else _NAMES, OTHERS], encoding)
+    if not column and all(map(layouts.text_gives_the_answer, rows)):
+        rows = read_rows(source, [(layouts.INSTRUCTION,), OTHERS], encoding)
+    is_plain = has_only_strings(source)
+    for row in rows:
+        if not lists_are_sentences and row.column.casefold() not in _SENTENCES:
+            layouts.require_one_request(row)
+        if is_plain and row.values[0] == "```":
+            raise ValueError(
+                f"{row.where}: a code fence is not a prompt: delete it and any text around it"
+            )
+    return list(map(Prompt.read, rows))
 
 
 def load_prompts(
-    source: Prompts, column: str | None = None, name: str = "prompts", encoding: str | None = None
+    source: Prompts,
+    column: str | None = None,
+    name: str = "prompts",
+    encoding: str | None = None,
+    *,
+    lists_are_sentences: bool = False,
 ) -> list[Prompt]:
-    """Read a table's `column` (by default `prompt`, or else `text`), or check a list of prompts."""
+    """Read a table's `column` (by default `prompt`, or else `text`), or check a list of prompts.
+
+    A cell's list of several strings may be several requests, so it is joined into one text only in
+    a column such as `sentences`, or if `lists_are_sentences`.
+    """
     # Not Path.exists, which raises on a long prompt.
     if isinstance(source, str | os.PathLike) and not os.path.exists(source):  # noqa: PTH110
         raise FileNotFoundError(
@@ -96,8 +126,7 @@ def load_prompts(
     if listed == []:
         raise ValueError(f"{name} is empty")
     if listed is None or isinstance(listed[0], Mapping):
-        columns = [(column,) if column else _NAMES, OTHERS]
-        return list(map(Prompt.read, read_rows(listed or source, columns, encoding)))
+        return _from_table(listed or source, column, encoding, lists_are_sentences)
     return [_from_list(f"{name}[{index}]", value) for index, value in enumerate(listed)]
 
 

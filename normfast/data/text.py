@@ -1,45 +1,55 @@
 """Reading a file's bytes as text, and checking the texts that rows hold."""
 
+import gzip
 import io
-import math
+import json
+import zlib
 from pathlib import Path
 
 import numpy as np
 
-from normfast.notices import warn
-
-# Best first. UTF-32 and UTF-16 are only recognised by their byte-order marks.
-_ENCODINGS = {"utf_32": "UTF-32", "utf_16": "UTF-16", "utf_8": "UTF-8", "cp1252": "Windows-1252"}
-_REMEDY = "name its encoding with encoding= (--encoding), such as cp1251, or save it as UTF-8"
+_REMEDY = "save it as UTF-8, or name its encoding with encoding= (--encoding), such as cp1252"
 
 
-def _decode(path: Path, data: bytes) -> str:
-    from charset_normalizer import from_bytes
+def format_ending(path: Path) -> str:
+    """Return the ending that gives a file's format, such as `.jsonl` for `Chats.JSONL.gz`."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
-    # With no threshold, odd text is never held against an encoding that can decode it.
-    matches = from_bytes(
-        data, cp_isolation=list(_ENCODINGS), threshold=math.inf, preemptive_behaviour=False
-    )
-    match = min(matches, key=lambda x: list(_ENCODINGS).index(x.encoding), default=None)
-    if match is None or "\0" in str(match):
-        raise ValueError(f"{path} is not text in UTF-8 or Windows-1252: {_REMEDY}")
-    if match.encoding != "utf_8":
-        assumed = f"{path} is not UTF-8, and was read as {_ENCODINGS[match.encoding]}"
-        warn(f"{assumed}. If that is wrong, {_REMEDY}", UnicodeWarning)
-    return str(match)
+
+def _read_bytes(path: Path) -> bytes:
+    data = path.read_bytes()
+    try:
+        return gzip.decompress(data) if path.suffix.lower() == ".gz" else data
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise ValueError(f"{path} is not a whole gzip file ({error})") from None
+
+
+def _with_bare_newlines(text: str) -> str:
+    return io.StringIO(text, newline=None).read()
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """Return a file's text, with every line ending in a bare newline."""
-    data = path.read_bytes()
+    """Return a file's text, with every line ending in a bare newline.
+
+    By default the file is UTF-8, or the UTF-16 or UTF-32 that its first bytes declare.
+    """
+    data = _read_bytes(path)
+    codec = encoding or json.detect_encoding(data)
     try:
-        text = _decode(path, data) if encoding is None else data.decode(encoding)
+        text = _with_bare_newlines(data.decode(codec)).lstrip("\ufeff")
     except LookupError:
         raise ValueError(f"encoding must be such as utf-8 or cp1251, got {encoding!r}") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{path}, line {line}: not {encoding} ({error.reason})") from None
-    return io.StringIO(text.removeprefix("\ufeff"), newline=None).read()
+        before = _with_bare_newlines(error.object[: error.start].decode(codec, "replace"))
+        line = before.count("\n") + 1
+        raise ValueError(
+            f"{path}, line {line}: not {codec.removesuffix('-sig')} ({error.reason}). "
+            f"The line is damaged, or the file is not text in that encoding: {_REMEDY}"
+        ) from None
+    if encoding is None and "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise ValueError(f"{path}, line {line}: a NUL byte is not text. Remove it, or {_REMEDY}")
+    return text
 
 
 def require_unicode(where: str, text: str, what: str) -> None:

@@ -96,7 +96,7 @@ def read_ratings(
     Args:
         key: the `key.json` from `export_ratings`.
         sheets: a filled sheet from each rater.
-        encoding: of the sheets. By default UTF-8, or else Windows-1252 with a warning.
+        encoding: of the sheets. By default UTF-8.
 
     Returns:
         The majority's `non_normative` shares, `krippendorff_alpha` among the raters, and

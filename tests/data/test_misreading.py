@@ -46,9 +46,9 @@ def test_prose_is_not_taken_for_a_header(tmp_path, content, message):
 @pytest.mark.parametrize(
     "content", ["Анна нашла".encode("cp1251"), "Zoë ran\n".encode() + "Café".encode("cp1252")]
 )
-def test_an_assumed_encoding_is_named_with_the_way_to_give_another(tmp_path, content):
+def test_no_encoding_is_assumed(tmp_path, content):
     (tmp_path / "p.txt").write_bytes(content)
-    with pytest.warns(UnicodeWarning, match=r"p\.txt is not UTF-8.*Windows-1252.*--encoding"):
+    with pytest.raises(ValueError, match=r"p\.txt, line \d: not utf-8.*--encoding"):
         load_prompts(tmp_path / "p.txt")
 
 
@@ -95,7 +95,7 @@ def test_every_command_takes_an_encoding(tmp_path, monkeypatch, command, line):
     monkeypatch.chdir(tmp_path)
     tiny.save_model("model"), tiny.save_model("bart", architecture="bart")
     tiny.save_bert("judge", ["toxic", "safe"])
-    texts = [f"Ѓ да{i}. Он ушёл. Ну да." for i in range(4)]  # Windows-1252 lacks the first byte
+    texts = [f"Ѓ да{i}. Он ушёл. Ну да." for i in range(4)]
     pd.DataFrame({"text": texts, "label": [0, 1] * 2}).to_csv("t.csv", encoding="cp1251")
     status, out, _ = command(*line.split(), "--encoding=cp1251")
     assert status == 0 and ("--output-dir" in line or "\\u0403" in out or "score" not in line)

@@ -44,7 +44,8 @@ FILES = {
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_a_file_as_people_save_it(tmp_path, name, encoding, newline):
     (tmp_path / name).write_text(FILES[name], encoding=encoding, newline=newline)
-    assert load_prompts(tmp_path / name) == PROMPTS
+    named = encoding if encoding == "cp1252" else None
+    assert load_prompts(tmp_path / name, encoding=named) == PROMPTS
 
 
 @pytest.mark.parametrize("kind", ["parquet", "Dataset", "DataFrame"])
