@@ -216,8 +216,9 @@ void by_streams(const LinearArgs& args, Worker& worker) {
   const Matrix& weight = args.weight.values;
   Floats* packed = worker.scratch<Floats>(Rows * vectors_in<Format>(weight.cols));
   float* outputs = worker.scratch<float, 1>(Rows * kMost * kStrip);
-  pack<Format>(args.x, 0, Rows, packed);
+  bool is_packed = false;
   const auto body = [&](int64_t first, int64_t last) {
+    if (!std::exchange(is_packed, true)) pack<Format>(args.x, 0, Rows, packed);
     const int64_t strips = last - first, width = strips * kStrip;
     for (int64_t i = 0; i < strips; ++i) {
       const auto place = [&](int j) { return (j % kStreams * strips + i) * kEach + j / kStreams; };

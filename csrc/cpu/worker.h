@@ -3,14 +3,21 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <new>
 #include <thread>
+#include <utility>
 
 #include "cpu/parallel.h"
 
 namespace normfast::NORMFAST_ISA {
 
 // Every worker of a team must make the same calls of `share`, `barrier` and `common`.
+//
+// A barrier waits for the work that was shared out, and not for the workers. So a thread that has
+// no core holds no one up, unless it lost the core in the middle of a task. When it runs again it
+// passes the stages that it missed, and finds nothing left in them. For that reason a worker may
+// touch the team's data only inside a task.
 class Worker {
  public:
   // Calls body(worker) on each thread. If one runs out of memory, they all stop.
@@ -43,7 +50,8 @@ class Worker {
     for (int64_t first = team_.taken.load(std::memory_order_relaxed); first < end;) {
       const int64_t last = first + std::min(most, ceil_div(end - first, size_));
       if (!team_.taken.compare_exchange_weak(first, last, std::memory_order_relaxed)) continue;
-      body(first - start, last - start), first = last;
+      body(first - start, last - start);
+      unreported_ += last - first, first = last;
     }
   }
 
@@ -56,14 +64,19 @@ class Worker {
     share_runs(count, each, most);
   }
 
-  // A step has hundreds of these. OpenMP's own makes a system call each time.
+  // Returns once every task that has been shared out is finished. A step has hundreds of these.
   void barrier() {
-    constexpr int kSpins = 1 << 10;  // after these, the awaited thread may need this core
-    const int64_t all = arrivals_ += size_;
-    team_.arrived.fetch_add(1, std::memory_order_acq_rel);
-    for (int64_t spins = 0; team_.arrived.load(std::memory_order_acquire) < all; ++spins) {
+    if (unreported_) {
+      team_.finished.fetch_add(std::exchange(unreported_, 0), std::memory_order_release);
+    }
+    if (is_finished()) return;
+    // Most waits take microseconds. After a longer one, the awaited thread may need this core. A
+    // yield would hand it to any other process for a whole time slice, and a sleep does not.
+    constexpr std::chrono::nanoseconds kSpin{100'000}, kLongestSleep{1'000'000};
+    for (const auto start = Clock::now(); !is_finished();) {
       if (team_.failed) throw std::bad_alloc();
-      spins < kSpins ? pause() : std::this_thread::yield();
+      const std::chrono::nanoseconds waited = Clock::now() - start;
+      waited < kSpin ? pause() : std::this_thread::sleep_for(std::min(waited / 2, kLongestSleep));
     }
   }
 
@@ -77,12 +90,14 @@ class Worker {
   template <class T>
   T* common(int64_t count) {
     barrier();
-    share(1, [&](int64_t) { team_.common.reserve<T>(count); });
+    share(1, [&](int64_t) { team_.common = team_.arena.reserve<T>(count); });
     barrier();
-    return team_.common.reserve<T>(count);
+    return static_cast<T*>(team_.common.load());
   }
 
  private:
+  using Clock = std::chrono::steady_clock;
+
   class Arena {
    public:
     template <class T>
@@ -100,9 +115,10 @@ class Worker {
   // The counters only grow, so no one has to reset them.
   struct Team {
     alignas(64) std::atomic<int64_t> taken{0};
-    alignas(64) std::atomic<int64_t> arrived{0};
+    alignas(64) std::atomic<int64_t> finished{0};
     alignas(64) std::atomic<bool> failed{false};
-    Arena common;
+    std::atomic<void*> common{nullptr};
+    Arena arena;
   };
 
   explicit Worker(Team& team) : team_(team) {
@@ -110,6 +126,8 @@ class Worker {
     size_ = omp_get_num_threads();
 #endif
   }
+
+  bool is_finished() const { return team_.finished.load(std::memory_order_acquire) >= issued_; }
 
   static void pause() {
 #ifdef __SSE2__
@@ -119,7 +137,7 @@ class Worker {
 
   Team& team_;
   int size_ = 1;
-  int64_t issued_ = 0, arrivals_ = 0;
+  int64_t issued_ = 0, unreported_ = 0;  // tasks: all so far, and its own since the last barrier
   std::array<Arena, 3> scratch_;
 };
 
