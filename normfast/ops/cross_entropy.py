@@ -4,18 +4,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from normfast.ops import backend
-from normfast.ops.library import define, require_floats, require_vocab
+from normfast.ops.autograd import differentiable, is_transformed
+from normfast.ops.library import define, require_floats, require_vocab, scalar
 from normfast.ops.targets import flatten_targets, normalize, screen, weigh
 
 
 def _forward_kernel(
-    logits: Tensor, targets: Tensor, ignore_index: int, temperature: float, inplace: bool
+    logits: Tensor, targets: Tensor, ignore_index: int, temperature: Tensor, inplace: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
     targets, stray = screen(targets, ignore_index, logits.shape[1])
-    losses, normalizers = backend.select(logits.device).cross_entropy(logits, targets, temperature)
+    kernels = backend.select(logits.device)
+    losses, normalizers = kernels.cross_entropy(logits, targets, temperature.item())
     return losses.masked_fill(stray, torch.nan), normalizers, targets
 
 
@@ -24,40 +25,54 @@ def _forward_fake(logits: Tensor, targets: Tensor, *_: object) -> tuple[Tensor, 
     return losses, losses.new_empty(logits.shape[0], 2), targets.new_empty(targets.shape)
 
 
+def _backward_kernel(
+    logits: Tensor,
+    targets: Tensor,
+    normalizers: Tensor,
+    scales: Tensor,
+    temperature: Tensor,
+    out: Tensor | None = None,
+) -> Tensor:
+    return backend.select(logits.device).cross_entropy_backward(
+        logits, targets, normalizers, scales, temperature.item(), out
+    )
+
+
 _forward = define(
-    "cross_entropy(Tensor logits, Tensor targets, int ignore_index, float temperature, "
+    "cross_entropy(Tensor logits, Tensor targets, int ignore_index, Tensor temperature, "
     "bool inplace) -> (Tensor, Tensor, Tensor)",
     _forward_kernel,
     _forward_fake,
 )
 _backward = define(
     "cross_entropy_backward(Tensor logits, Tensor targets, Tensor normalizers, Tensor scales, "
-    "float temperature) -> Tensor",
-    lambda logits, *rest: backend.select(logits.device).cross_entropy_backward(logits, *rest),
+    "Tensor temperature) -> Tensor",
+    _backward_kernel,
     lambda logits, *_: logits.new_empty(logits.shape),
 )
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    logits, _, _, ctx.temperature, ctx.inplace = inputs
+    logits, _, _, temperature, ctx.inplace = inputs
     _, normalizers, targets = output
     ctx.mark_non_differentiable(normalizers)
-    ctx.save_for_backward(logits, targets, normalizers)
+    ctx.save_for_backward(logits, targets, normalizers, temperature)
 
 
-@once_differentiable
-def _differentiate(ctx: Any, scales: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    logits, targets, normalizers = ctx.saved_tensors
-    arguments = (logits, targets, normalizers, scales, ctx.temperature)
+def _differentiate(
+    ctx: Any, saved: tuple[Tensor, ...], scales: Tensor, *_: Tensor
+) -> tuple[Tensor | None, ...]:
+    logits, targets, normalizers, temperature = saved
+    arguments = (logits, targets, normalizers, scales, temperature)
     if ctx.inplace:
-        grad = backend.select(logits.device).cross_entropy_backward(*arguments, logits.detach())
+        grad = _backward_kernel(*arguments, logits.detach())
         torch.autograd.graph.increment_version(logits)
     else:
         grad = _backward(*arguments)
     return grad, None, None, None, None
 
 
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
+_cross_entropy = differentiable(_forward, _save, _differentiate)
 
 
 def scaled_cross_entropy(
@@ -98,9 +113,10 @@ def scaled_cross_entropy(
     )
     rows = logits if logits.dim() == 2 else logits.reshape(-1, vocab)
     # Rows must be dense and apart to be overwritten, and a compiled graph plans its own memory.
-    inplace = inplace and not torch.compiler.is_compiling()
+    inplace = inplace and not torch.compiler.is_compiling() and not is_transformed(rows)
     inplace = inplace and rows.stride(1) == 1 and rows.stride(0) >= vocab
-    losses = weigh(_forward(rows, targets, ignore_index, temperature, inplace)[0], weights)
+    losses = _cross_entropy(rows, targets, ignore_index, scalar(float(temperature)), inplace)[0]
+    losses = weigh(losses, weights)
     if reduction == "none":
         return losses.view(shape)
     return normalize(losses.sum(), targets, ignore_index, reduction)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from normfast.ops.library import require_integers, require_shape, widest_float
+from normfast.ops.library import require_integers, require_shape, scalar, widest_float
 
 Setting = float | Tensor
 
@@ -56,6 +56,13 @@ class Filters(NamedTuple):
 NO_FILTERS = Filters((1.0, 0.0, 1.0, 0.0), None)
 
 
+def _varies(value: float) -> bool:
+    """Whether `torch.compile` has seen this number change, and now traces it as a symbol."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # it imports sympy
+
+    return not has_static_value(value)
+
+
 def make_filters(logits: Tensor, *settings: Setting) -> Filters:
     """Check the four settings. Values inside tensors are left to the kernel, to spare a sync."""
     shared, per_row = [], False
@@ -73,16 +80,17 @@ def make_filters(logits: Tensor, *settings: Setting) -> Filters:
         if not 0 <= value <= limit:
             raise ValueError(f"{name} must be {rule}, got {value}")
         shared.append(float(value))
+        per_row = per_row or (torch.compiler.is_compiling() and _varies(value))
     if not per_row:
         return Filters(shared, None)
     dtype, device = widest_float(logits.device), logits.device
     columns = [  # filled on the device: a copy from the host could not be captured in a graph
-        value.detach().to(device, dtype).expand(len(logits))
+        value.detach().to(device, dtype)
         if isinstance(value, Tensor)
-        else logits.new_full(logits.shape[:1], float(value), dtype=dtype)
+        else scalar(float(value), device)
         for value in settings
     ]
-    return Filters([0.0] * 4, torch.stack(columns, -1))
+    return Filters([0.0] * 4, torch.stack([x.expand(logits.shape[0]) for x in columns], -1))
 
 
 def sampling_error(

@@ -43,5 +43,15 @@ def require_vocab(size: int) -> None:
         raise ValueError(f"the vocabulary must have between 1 and {MAX_VOCAB} tokens, got {size}")
 
 
+def scalar(value: float, device: torch.device | str = "cpu") -> Tensor:
+    """Return a number as a tensor, so that one compiled graph serves all its values.
+
+    `torch.compile` makes a constant of a float that is given to a custom op or to `full`, and
+    compiles again for each new one. It does not for a product.
+    """
+    device = torch.device(device)
+    return torch.ones((), dtype=widest_float(device), device=device) * value
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from normfast.arguments import require_integer
 from normfast.ops import backend
+from normfast.ops.autograd import differentiable, is_transformed
 from normfast.ops.filters import make_filters
-from normfast.ops.library import define, require_floats, require_shape, require_vocab
+from normfast.ops.library import define, require_floats, require_shape, require_vocab, scalar
 from normfast.ops.reference import capped
 from normfast.ops.targets import flatten_targets, normalize, screen, weigh
 
@@ -55,6 +55,7 @@ def _kernel(
     targets: Tensor,
     weights: Tensor,
     entropy_weights: Tensor | None,
+    host_temperature: Tensor,
     ignore_index: int,
     settings: Sequence[float],
     chunk_size: int,
@@ -68,7 +69,7 @@ def _kernel(
     only if they have weights, which may be zeros.
     """
     kernels, vocab = backend.select(hidden.device), len(head)
-    softcap, temperature, top_k, top_p = settings
+    (softcap, top_k, top_p), temperature = settings, host_temperature.item()
     distribution = Distribution(softcap, temperature, int(top_k), top_p)
     targets, stray = screen(targets, ignore_index, vocab)
     entropies, d_hidden, d_head, d_bias, losses = _results(hidden, head, needs)
@@ -125,8 +126,8 @@ def _fake(hidden: Tensor, head: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
 
 _forward = define(
     "linear_cross_entropy(Tensor hidden, Tensor head, Tensor? bias, Tensor targets, "
-    "Tensor weights, Tensor? entropy_weights, int ignore_index, float[] settings, "
-    "SymInt chunk_size, bool summed, bool[] needs) -> "
+    "Tensor weights, Tensor? entropy_weights, Tensor temperature, int ignore_index, "
+    "float[] settings, SymInt chunk_size, bool summed, bool[] needs) -> "
     "(Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _kernel,
     _fake,
@@ -134,22 +135,22 @@ _forward = define(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *ctx.settings, ctx.summed, _ = inputs[6:]
+    *ctx.settings, ctx.summed, _ = inputs[7:]
     ctx.mark_non_differentiable(*output[1 if inputs[5] is None else 2 :])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs[:5], *output[2:])
+    ctx.save_for_backward(*inputs[:5], inputs[6], *output[2:])
 
 
-@once_differentiable
 def _differentiate(
-    ctx: Any, upstream: Tensor | None, of_entropy: Tensor | None, *_: None
+    ctx: Any, saved: tuple[Any, ...], upstream: Tensor | None, of_entropy: Tensor | None, *_: None
 ) -> tuple[Tensor | None, ...]:
-    hidden, head, bias, targets, weights, d_hidden, d_head, d_bias, losses = ctx.saved_tensors
+    hidden, head, bias, targets, weights, temperature, d_hidden, d_head, d_bias, losses = saved
     for_hidden, for_head, for_bias, _, for_weights = ctx.needs_input_grad[:5]
     upstream = torch.zeros_like(weights) if upstream is None else upstream
     # The forward pass has made the loss's gradient for each row, or for their sum. A sum over rows
     # whose own scales are known only now, or any gradient of the entropy, takes the logits again.
-    again = (hidden, head, bias, targets, weights * upstream, of_entropy, *ctx.settings, True)
+    scales = weights * upstream, of_entropy
+    again = (hidden, head, bias, targets, *scales, temperature, *ctx.settings, True)
     if of_entropy is not None:
         d_hidden, d_head, d_bias = _forward(*again, [for_hidden, for_head, for_bias, False])[2:5]
     else:
@@ -166,11 +167,18 @@ def _differentiate(
         torch.where(losses.isfinite() | (weights != 0), losses, 0) * upstream
         if for_weights
         else None,
-        *[None] * 6,
+        *[None] * 7,
     )
 
 
-torch.library.register_autograd(_forward, _differentiate, setup_context=_save)
+_linear_cross_entropy = differentiable(_forward, _save, _differentiate)
+
+
+def _needs_gradient(tensor: Tensor | None) -> bool:
+    """A tensor inside `vmap` does not say whether it needs one."""
+    if tensor is None or not torch.is_grad_enabled():
+        return False
+    return tensor.requires_grad or is_transformed(tensor)
 
 
 def _checked(hidden: Tensor, head: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Any]:
@@ -227,12 +235,13 @@ def head_loss(
         require_integer("chunk_size", chunk_size, 1)
     summed, rows = reduction != "none", hidden.reshape(targets.shape[0], head.shape[1])
     needs = [
-        torch.is_grad_enabled() and tensor is not None and tensor.requires_grad and now
+        now and _needs_gradient(tensor)
         for tensor, now in ((hidden, True), (head, summed), (bias, summed), (weights, True))
     ]
     inputs = rows, head, bias, targets, weights, torch.zeros_like(weights) if entropy else None
-    settings = ignore_index, list(map(float, distribution)), chunk_size, summed, needs
-    loss, entropies = _forward(*inputs, *settings)[:2]
+    softcap, temperature, top_k, top_p = map(float, distribution)
+    settings = ignore_index, [softcap, top_k, top_p], chunk_size, summed, needs
+    loss, entropies = _linear_cross_entropy(*inputs, scalar(temperature), *settings)[:2]
     loss = normalize(loss, targets, ignore_index, reduction) if summed else loss.view(shape)
     return loss, entropies.view(shape)
 

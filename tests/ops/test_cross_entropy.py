@@ -155,7 +155,7 @@ def test_opcheck():
         torch.randn(3, 40, requires_grad=True),
         torch.tensor([1, -100, 2]),
         -100,
-        0.9,
+        torch.tensor(0.9),
         False,
     )
     torch.library.opcheck(torch.ops.normfast.cross_entropy.default, arguments)
