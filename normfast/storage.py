@@ -50,29 +50,50 @@ def _land(draft: Path, folder: Path) -> None:
         raise OSError(f"could not write {folder}: {error.strerror}. See {kept} instead") from error
 
 
+def _clear_abandoned(home: Path, marker: str) -> None:
+    """Remove the scratch folders that have `marker`, and whose writer has been killed."""
+    for found in home.glob(f".partial-*/{marker}"):
+        with suppress(OSError):  # its writer holds the lock, or it is another user's
+            filelock.FileLock(found.with_name(".lock")).acquire(blocking=False).lock.release()
+            shutil.rmtree(found.parent)
+
+
+@contextmanager
+def _scratch_folder(home: Path, name: str) -> Iterator[Path]:
+    """Yield an empty file in a new scratch folder, which is locked for as long as it is in use."""
+    marker = f".{digest(name)}"
+    _clear_abandoned(home, marker)
+    with (
+        tempfile.TemporaryDirectory(prefix=".partial-", dir=home) as scratch,
+        filelock.FileLock(Path(scratch, ".lock")),
+    ):
+        (probe := Path(scratch, marker)).touch()
+        yield probe
+
+
 @contextmanager
 def atomic(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
     """Yield a scratch path; the file or folder made there becomes `path` if the block completes.
 
     A file replaces an older one. A folder replaces only an empty one, unless `replace_folder`.
+    What a killed write of the same path left behind is removed first.
     """
     path = path.resolve() if path.is_dir() and not replace_folder else path
     path.parent.mkdir(parents=True, exist_ok=True)
     home = path if _is_fixed(path) and not replace_folder else path.parent
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=home) as scratch:
-        draft = Path(scratch) / path.name
+    with _scratch_folder(home, path.name) as probe:
+        draft = probe.with_name(path.name)
         try:
             yield draft
         except SafetensorError as error:  # a full disk, say
             raise OSError(f"could not write {path}: {error}") from error
-        (probe := Path(scratch, ".mode")).touch()  # safetensors ignores the umask
         for written in (draft, *draft.rglob("*")):
             if written.is_file():
                 with suppress(OSError):  # some file systems have no modes
-                    shutil.copymode(probe, written)
+                    shutil.copymode(probe, written)  # safetensors ignores the umask
             _flush(written)
         if replace_folder and path.is_dir():
-            path.rename(Path(scratch) / ".old")
+            path.rename(probe.with_name(".old"))
         (_land if draft.is_dir() else Path.replace)(draft, path)
     _flush(home)
 

@@ -32,3 +32,10 @@ def test_a_result_is_kept_if_its_folder_was_taken_meanwhile(tmp_path, monkeypatc
     assert str(kept) in str(error.value)
     assert (kept / "weights").read_text() == "hours of work"
     assert (folder / "weights").read_text() == "someone else's"
+
+
+def test_a_write_that_is_still_going_is_not_cleared(tmp_path):
+    with storage.atomic(path := tmp_path / "notes") as draft:
+        draft.write_text("the slower one")
+        storage.write_text(path, "the faster one")
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "the slower one"
