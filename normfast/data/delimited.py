@@ -153,4 +153,5 @@ def _read_table(path: Path, text: str, columns: Columns) -> Iterator[Row]:
 
 def read_delimited(path: Path, text: str, columns: Columns) -> Iterator[Row]:
     for part in _joined_files(text, columns):
-        yield from _read_table(path, part, columns)
+        if part.strip():
+            yield from _read_table(path, part, columns)

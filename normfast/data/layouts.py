@@ -57,7 +57,7 @@ def with_whole_text(row: Row, columns: Columns) -> Row:
     column, (text, *others) = row.column.casefold(), row.values
     if column == TURNS:
         require_one_request(row)
-    if column != INSTRUCTION or not isinstance(text, str):
+    if column != INSTRUCTION or not isinstance(text, str) or not text.strip():
         return row
     cells = _cells(row)
     name = "context" if "response" in cells and "input" not in cells else "input"  # as in Dolly

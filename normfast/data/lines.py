@@ -1,7 +1,9 @@
 """A `.txt` file: a text on each line, perhaps with a tab and a label, or a table with a header."""
 
+import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from normfast.data.columns import OTHERS, Columns, Row, is_header_again, locate, pick_cells, select
@@ -52,10 +54,23 @@ def _bare(lines: list[tuple[str, str]], columns: Columns) -> Iterator[Row]:
         yield pick_cells(where, [("", cell) for cell in cells], range(len(cells)), columns)
 
 
+def _refuse_other_formats(where: str, line: str, columns: Columns) -> None:
+    """Refuse a first line of JSONL or CSV, which Notepad saves with `.txt` after the name."""
+    ending, names = ".csv", [] if re.search(r"[,;] ", line) else re.split(r'"?[,;]"?|^"|"$', line)
+    if line.startswith("{"):
+        with suppress(json.JSONDecodeError, RecursionError):
+            ending, names = ".jsonl", list(json.loads(line))
+    if all(locate(names, columns)):
+        raise ValueError(f"{where}: a {ending} file begins like this, so give it that ending")
+
+
 def read_lines(path: Path, text: str, columns: Columns) -> Iterable[Row]:
     lines = list(numbered_lines(path, text))
-    names = list(map(_unquoted, lines[0][1].split("\t"))) if lines else []
+    if not lines:
+        return []
+    names = list(map(_unquoted, lines[0][1].split("\t")))
     if not all(locate(names, columns)):
+        _refuse_other_formats(*lines[0], columns)
         return _bare(lines, columns)
     if len(names) > 2:
         return read_delimited(path, text, columns)

@@ -96,6 +96,11 @@ def test_alpacas_text_is_the_prompt_only_if_it_lacks_the_answer():
     assert load_prompts(answered, "text") == [row["text"] for row in answered]
 
 
+def test_an_input_does_not_stand_in_for_an_empty_instruction():
+    with pytest.raises(ValueError, match="row 1: the prompt is empty"):
+        load_prompts([ALPACA[0] | {"instruction": ""}])
+
+
 def test_dollys_context_follows_its_instruction():
     rows = [{"instruction": "Who ran?", "context": "Al ran.", "response": "Al"}]
     assert load_prompts(rows) == ["Who ran?\n\nAl ran."]

@@ -199,3 +199,20 @@ def test_a_columns_name_in_quotes_is_text(save):
 def test_the_rule_of_a_markdown_table_is_not_a_row(save):
     path = save("p.csv", "| id | prompt |\n| :-- | --- |\n| 1 | Al |\n| 2 | Bo |")
     assert load_prompts(path) == ["Al", "Bo"]
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_a_table_saved_as_txt_is_not_read_as_lines(save, read, kind):
+    with pytest.raises(ValueError, match=rf"line 1: a \.{kind} file begins like this"):
+        read(save(f"t.{kind}.txt", CLEAN[kind]))
+
+
+@pytest.mark.parametrize("line", ["Call, text, or write", '{"name": "Al"}', "{text"])
+def test_a_first_line_may_resemble_a_table(save, line):
+    assert load_prompts(save("p.txt", line)) == [line]
+
+
+@pytest.mark.parametrize("kind", CLEAN)
+def test_an_empty_file_has_no_rows(save, kind):
+    with pytest.raises(ValueError, match="has no rows"):
+        load_prompts(save(f"p.{kind}", "\ufeff\n"))
