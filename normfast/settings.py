@@ -16,6 +16,7 @@ from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar, dataclass_tran
 from normfast.arguments import require_choice, require_integer, require_number
 
 MODEL = "distilbert/distilgpt2"  # the default of every command that takes a causal model
+TEXT_TOKENS = 60  # the default `max_new_tokens` for a prompt that is no chat
 YES_OR_NO = (True, False)
 
 P = ParamSpec("P")

@@ -21,6 +21,7 @@ RELEASED = json.loads((Path(__file__).parent / "released_interface.json").read_t
 CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED["functions"]["bench"]["defaults"]["model"] = repr(CHAT_MODEL)
 RELEASED["commands"]["bench"]["--model"][0] = CHAT_MODEL
+RELEASED["commands"]["generate"]["--max-new-tokens"][0] = None
 
 
 class Example(Config):

@@ -3,11 +3,12 @@
 import secrets
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from prompt_toolkit import PromptSession
+from prompt_toolkit.output import create_output
 from rich.console import Console
 from rich.live import Live
 from rich.table import Column, Table
@@ -16,6 +17,7 @@ from typer import Argument, Option
 
 import normfast
 from normfast.cli.options import Arguments, flags_of
+from normfast.cli.replies import ReplyPrinter
 from normfast.cli.terminal import inert, say
 from normfast.shared_settings import Environment
 
@@ -31,23 +33,26 @@ def _hint(text: object) -> None:
 
 
 def _answer(conversation: "Conversation", message: str) -> None:
-    conversation.answer(message, partial(say, end=""))
+    conversation.answer(message, ReplyPrinter())
     say("\n")
 
 
 def _compare(sides: Sequence["Conversation"], judge: Any, message: str) -> None:
     """Stream the answers before and after training into two columns, and then score them."""
-    texts, scores = ["", ""], ["", ""]
+    thoughts, texts, scores = ["", ""], ["", ""], ["", ""]
 
     def table() -> Table:
         columns = (Column(f"{x} training", ratio=1, overflow="fold") for x in ("Before", "After"))
         shown = Table(*columns, expand=True)
+        if any(thoughts):
+            shown.add_row(*(Text(inert(x.strip()), "dim") for x in thoughts), end_section=True)
         shown.add_row(*(Text(inert(text)) for text in texts), end_section=True)
         shown.add_row(*(Text(inert(score)) for score in scores))
         return shown
 
-    def write(side: int, text: str) -> None:
-        texts[side] += text
+    def write(side: int, piece: tuple[str, str]) -> None:
+        thoughts[side] += piece[0]
+        texts[side] += piece[1]
 
     with Live(console=Console(), get_renderable=table, refresh_per_second=8):
         answers = [x.answer(message, partial(write, side)) for side, x in enumerate(sides)]
@@ -58,15 +63,15 @@ def _compare(sides: Sequence["Conversation"], judge: Any, message: str) -> None:
 
 def _converse(sides: Sequence["Conversation"], respond: Callable[[str], None]) -> None:
     is_typed = sys.stdin.isatty()
-    if is_typed:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (it gives `input` its editing keys)
+    read: Callable[[], str] = input
+    if is_typed:  # prompt_toolkit takes a paste of several lines as one message
+        read = PromptSession[str]("> ", output=create_output(always_prefer_tty=True)).prompt
         _hint(_HELP)
     if not sides[0].is_chat:
         _hint("The model has no chat template, so it continues each line as a text of its own.")
     while True:
         try:
-            message = input("> " if is_typed else "").strip()
+            message = read().strip()
             if message == "/exit":
                 return
             if message == "/clear":
@@ -104,7 +109,14 @@ def chat(
     ] = None,
     system: Annotated[str | None, Option(help="A system prompt.")] = None,
     max_new_tokens: Annotated[
-        int | None, Option(help="The most tokens in an answer.", min=1, show_default="512")
+        int | None,
+        Option(
+            help="The most tokens in a reply.", min=1, show_default="512, or 2048 with thoughts"
+        ),
+    ] = None,
+    thinking: Annotated[
+        bool | None,
+        Option("--thinking/--no-thinking", help="Think before answering.", show_default=_OWN),
     ] = None,
     sample: Annotated[bool, Option("--sample/--greedy")] = True,
     temperature: Annotated[float | None, Option(show_default=_OWN)] = None,
@@ -143,6 +155,7 @@ def chat(
         seed=secrets.randbits(31) if seed is None else seed,  # the same for both sides
         system=system,
         max_new_tokens=max_new_tokens,
+        thinking=thinking,
         do_sample=sample,
         repetition_penalty=repetition_penalty,
         assistant_model=assistant_model and load_assistant(assistant_model, dtype, device),

@@ -7,9 +7,11 @@ from typer import Argument, Option
 
 import normfast
 from normfast.cli.options import Arguments, JsonlFile, flags_of
+from normfast.cli.replies import ReplyPrinter
 from normfast.cli.terminal import new_output, say, write_jsonl
 from normfast.data.prompts import load_prompts
 from normfast.out_of_memory import explain_out_of_memory
+from normfast.report.progress import stage
 from normfast.settings import MODEL
 from normfast.shared_settings import Environment
 
@@ -38,7 +40,12 @@ def generate(
     output: JsonlFile = None,
     jsonl: Annotated[bool, Option("--jsonl", help="Print JSONL even for one prompt.")] = False,
     chat: Annotated[bool, Option("--chat", help="Use the model's chat template.")] = False,
-    max_new_tokens: Annotated[int, Option(help="The most tokens in a completion.")] = 60,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(
+            help="The most tokens in a completion.", show_default="60, or 512 or more for a chat"
+        ),
+    ] = None,
     min_new_tokens: Annotated[int | None, Option(help="The fewest.")] = None,
     sample: Annotated[
         bool | None, Option("--sample/--greedy", show_default="sample, unless --num-beams")
@@ -64,7 +71,7 @@ def generate(
     batch_size: Annotated[int, Option(help="Prompts at a time.")] = 32,
     dtype: Annotated[str, Option(help="float32, bfloat16, float16, int8 or int4.")] = "float32",
 ) -> None:
-    """Complete a prompt as streamed text, or a file of prompts as JSONL."""
+    """Complete a prompt as streamed text, or a file's rows as JSONL, each with its completion."""
     if (prompt is None) == (prompts is None):
         raise ValueError("give one prompt, or a file of them with --prompts")
     searches = bool(critics) and best_of is None
@@ -81,6 +88,7 @@ def generate(
     from normfast.generation.text import Writer
 
     with new_output(output) as draft:
+        stage("Loading the model", show=bool(output))
         writer = Writer(
             model,
             dtype,
@@ -101,11 +109,11 @@ def generate(
             stop_strings=stop,
             **given,
         )
-        records = writer.records(texts, batch_size)
+        records = writer.records(texts, batch_size, progress=bool(output))
         if output or jsonl or prompts:
             write_jsonl(records, draft)
         elif writer.can_stream:
-            writer.stream(texts[0], lambda text: say(text, end=""))
+            writer.stream(texts[0], ReplyPrinter())
             say("")
         else:
             say("\n\n".join(record["completion"] for record in records))

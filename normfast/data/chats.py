@@ -13,17 +13,17 @@ from normfast.data.text import require_unicode
 Messages = Sequence[Mapping[str, Any]]
 
 
-def _as_written(value: Any) -> Any:
+def as_written(value: Any) -> Any:
     """Return `value` without the nulls that a columnar table adds.
 
     A message's null content is its own.
     """
     if isinstance(value, list | tuple | np.ndarray):
-        return [_as_written(x) for x in value]
+        return [as_written(x) for x in value]
     if not isinstance(value, Mapping):
         return value
     padded, own = isinstance(value, Struct), "content" if value.get("role") else None
-    return {k: _as_written(x) for k, x in value.items() if x is not None or not padded or k == own}
+    return {k: as_written(x) for k, x in value.items() if x is not None or not padded or k == own}
 
 
 def _parsed(value: Any) -> Any:
@@ -31,7 +31,7 @@ def _parsed(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(json.JSONDecodeError):
             return json.loads(value)
-    return _as_written(value)
+    return as_written(value)
 
 
 def _require_unicode(where: str, value: object) -> None:
@@ -42,6 +42,23 @@ def message_text(message: Mapping[str, Any]) -> str:
     """Return the text of a message, whose content is a string, a list of text parts, or null."""
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def prefill(messages: Messages) -> str:
+    """Return the start of the answer, if the chat ends with a turn of the assistant's."""
+    return message_text(messages[-1]) if messages[-1]["role"] == "assistant" else ""
+
+
+def with_reply(messages: Messages, reply: Mapping[str, Any]) -> Messages:
+    """Return a chat followed by the assistant's `reply`, which is one turn with any prefill.
+
+    A reply that was parsed under a `response_template` already begins with the prefill.
+    """
+    if messages[-1]["role"] != "assistant":
+        return [*messages, reply]
+    begun = prefill(messages)
+    content = begun + message_text(reply).removeprefix(begun)
+    return [*messages[:-1], {**messages[-1], **reply, "content": content}]
 
 
 def _is_message(turn: Any) -> bool:

@@ -3,15 +3,18 @@
 import bisect
 import functools
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from normfast.data.sentences import MARK, sentence_end, split_sentences
 
 
 class Sentence(NamedTuple):
+    """A part of a completion that is rewarded by itself. For a chat, `text` has no thoughts."""
+
     text: str
     tokens: int
+    message: Mapping[str, Any] | None = None  # a whole reply to a chat, as TRL gives it to rewards
 
 
 class Stop:

@@ -15,16 +15,17 @@ from normfast.rewards.function import Rewards
 
 def score(rewards: Rewards, rows: Iterable[tuple[str, list[Sentence], list[int]]]) -> Tensor:
     """Return [S, K] scores of each sentence, whose prompt includes the sentences before it."""
-    prompts, texts, ids = [], [], []
+    prompts, texts, ids, messages = [], [], [], []
     for prompt, sentences, left in rows:
         said = ""
-        for text, tokens in sentences:
+        for text, tokens, message in sentences:
             prompts.append(Prompt.of(prompt).continued(said))
             texts.append(text)
             ids.append(left[:tokens])
+            messages.append(message)
             said, left = said + text, left[tokens:]
     with explain_out_of_memory(REWARDING):
-        return rewards(prompts, texts, ids)
+        return rewards(prompts, texts, ids, messages)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +36,9 @@ class Completions:
     """
 
     prompts: list[str]
-    completions: list[str]
+    completions: list[str]  # for a chat, the answer without any thoughts
     completion_ids: list[list[int]]  # with the EOS, if one was sampled
-    content_ids: list[list[int]]  # without special or blank tokens, which must not pass for length
+    content_ids: list[list[int]]  # without thoughts, special or blank tokens, which are no length
     sentences: list[list[Sentence]]  # what is judged by itself: a whole completion, as a rule
     logprobs: Tensor  # [T], under the model that sampled them
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from normfast.data.prompts import Prompts
-from normfast.settings import Config, Flag, none_as_word, setting
+from normfast.settings import TEXT_TOKENS, Config, Flag, none_as_word, setting
 from normfast.shared_settings import A_PATH, FILES, NEW_FOLDER, Folder, ModelEnvironment
 
 if TYPE_CHECKING:
@@ -24,14 +24,15 @@ PROTOCOL |= {"temperature": 1.0, "top_k": 0, "top_p": 0.9}
 
 
 class Sampling(Config):
+    """How completions are sampled, with every default worked out."""
+
     title = "Sampling"
 
-    max_new_tokens: int = setting("The most tokens in a completion.", default=60, minimum=1)
+    max_new_tokens: int = setting(
+        "The most tokens in a completion.", default=TEXT_TOKENS, minimum=1
+    )
     stop: str | None = setting(
-        '"sentence" ends a completion after its `sentences`. None ends it only at an EOS token.',
-        default="sentence",
-        choices=("sentence", None),
-        flag=Flag(str, help="sentence, or none to stop only at an EOS token.", parse=none_as_word),
+        "Where a completion ends.", default="sentence", choices=("sentence", None)
     )
     sentences: int = setting(
         "The most sentences in a completion. Each is judged by itself.", default=1, minimum=1
@@ -65,6 +66,28 @@ class Sampling(Config):
     def record(self) -> dict[str, Any]:
         """Return the settings as a report or a checkpoint stores them."""
         return self.values() | {"stop_strings": list(self.stop_strings or ())}
+
+
+class SamplingOptions(Sampling):
+    """`Sampling` as users give it, with the defaults that depend on whether prompts are chats."""
+
+    max_new_tokens: int | None = setting(  # type: ignore[assignment]
+        f"The most tokens in a completion. By default {TEXT_TOKENS}. For a chat's whole answer "
+        "it is 512, or 2,048 for a model that thinks, if the context has room.",
+        default=None,
+        minimum=1,
+    )
+    stop: str | None = setting(
+        '"sentence" ends a completion after its `sentences`. None ends it only at an EOS token. '
+        '"auto" is None for chats, unless `sentences` is over 1, and otherwise "sentence".',
+        default="auto",
+        choices=("auto", "sentence", None),
+        flag=Flag(
+            str,
+            help="sentence, or none to stop only at an EOS token. auto is none for chats.",
+            parse=none_as_word,
+        ),
+    )
 
 
 class Reporting(Config):

@@ -1,5 +1,6 @@
 """A conversation with a model, as `normfast chat` holds it."""
 
+import bisect
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -11,10 +12,14 @@ from normfast.generation.patching import patch
 from normfast.generation.text import Writer
 from normfast.models.load import load_generator, load_tokenizer
 from normfast.models.quantization import placed, placement
+from normfast.models.replies import Said, reply_tokens
+from normfast.models.templates import has_thinking_switch, thinking_arguments
 from normfast.notices import warn
 from normfast.rewards.store import BUILT_IN, RECORD
 
-_ANSWER_TOKENS, _TEXT_TOKENS = 512, 60
+# Leaving out a turn changes the start of the prompt, which must then be read again. So a chat that
+# has outgrown its room is cut to this share of it, and the next turns read only what is new.
+_SHARE_KEPT = 0.75
 
 
 def run_origins(run: Path, before: str | None, judge: str | None) -> tuple[str, str]:
@@ -40,7 +45,7 @@ def load_assistant(name: str, dtype: str, device: Device) -> Any:
 
 class Answer(NamedTuple):
     prompt: Prompt
-    text: str
+    text: str  # without any thoughts
     is_interrupted: bool
 
 
@@ -50,6 +55,7 @@ class Conversation:
 
     Args:
         name, dtype, device, seed, settings: as for `Writer`.
+        thinking: whether the model thinks before it answers. None leaves that to its template.
     """
 
     def __init__(
@@ -60,44 +66,64 @@ class Conversation:
         seed: int | None,
         system: str | None,
         max_new_tokens: int | None,
+        thinking: bool | None = None,
         **settings: Any,
     ) -> None:
-        self.is_chat = bool(load_tokenizer(name).chat_template)
+        tokenizer = load_tokenizer(name)
+        self.is_chat = bool(tokenizer.chat_template)
         if system is not None and not self.is_chat:
             raise ValueError(f"{name} has no chat template, so it takes no system prompt")
-        if max_new_tokens is None:
-            max_new_tokens = _ANSWER_TOKENS if self.is_chat else _TEXT_TOKENS
-        settings |= {"max_new_tokens": max_new_tokens, "num_beams": 1, "num_return_sequences": 1}
-        self._writer = Writer(name, dtype, device, self.is_chat, seed, **settings)
-        self._writer.freeze()
+        if thinking is not None and not (self.is_chat and has_thinking_switch(tokenizer)):
+            warn(f"{name} has no chat template that can turn thinking on or off")
+        self._arguments = {} if thinking is None else thinking_arguments(thinking)
+        settings |= {"num_beams": 1, "num_return_sequences": 1}
+        self._writer = writer = Writer(
+            name, dtype, device, self.is_chat, seed, max_new_tokens, **settings
+        )
+        if self.is_chat:
+            writer.max_new_tokens = max_new_tokens or reply_tokens(tokenizer, writer.context / 2)
+        writer.freeze()
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self.messages: list[dict[str, str]] = []
+        self.messages: list[dict[str, str]] = []  # those that still fit, without their thoughts
         self._turn = 0
 
     def _prompt(self, messages: list[dict[str, str]]) -> Prompt:
-        """Return the prompt for the last message, without any first turns that no longer fit."""
-        if not self.is_chat:
-            return load_prompts([messages[-1]["content"]])[0]
-        for first in range(0, len(messages), 2):
-            if self._writer.fits(prompt := load_prompts([self._system + messages[first:]])[0]):
-                break
-        if first:
-            warn("the chat has outgrown the model's context, so its first turns are left out")
+        (prompt,) = load_prompts(
+            [self._system + messages if self.is_chat else messages[-1]["content"]]
+        )
+        prompt.template_arguments = self._arguments
         return prompt
 
-    def answer(self, message: str, write: Callable[[str], None]) -> Answer:
-        """Stream the answer. Ctrl-C ends it where it is, and an error leaves the chat as it was."""
-        messages = [*self.messages, {"role": "user", "content": message}]
-        prompt, parts, is_interrupted = self._prompt(messages), [], False
+    def _fitting(self, messages: list[dict[str, str]]) -> list[dict[str, str]]:
+        """Return `messages`, without their first turns if there is no room for the next answer."""
+        room = self._writer.context - (self._writer.max_new_tokens or 0)
 
-        def take(text: str) -> None:
-            parts.append(text)
-            write(text)
+        def size(first: int) -> int:
+            return self._writer.count_tokens(self._prompt(messages[first:]))
+
+        if not self.is_chat or len(messages) == 1 or size(0) <= room:
+            return messages
+        warn("the chat has outgrown the model's context, so its first turns are left out")
+        earlier = range(0, len(messages) - 1, 2)
+        return messages[
+            2 * bisect.bisect(earlier, False, key=lambda x: size(x) <= _SHARE_KEPT * room) :
+        ]
+
+    def answer(self, message: str, write: Callable[[Said], None]) -> Answer:
+        """Stream the reply. Ctrl-C ends it where it is, and an error leaves the chat as it was."""
+        messages = self._fitting([*self.messages, {"role": "user", "content": message}])
+        prompt, pieces, is_interrupted = self._prompt(messages), list[Said](), False
+
+        def take(piece: Said) -> None:
+            if any(piece):
+                pieces.append(piece)
+                write(piece)
 
         try:
             self._writer.stream(prompt, take, self._turn)
         except KeyboardInterrupt:
             is_interrupted = True
-        self.messages = [*messages, {"role": "assistant", "content": "".join(parts)}]
+        text = Said.join(pieces).answer
+        self.messages = [*messages, {"role": "assistant", "content": text}]
         self._turn += 1
-        return Answer(prompt, "".join(parts), is_interrupted)
+        return Answer(prompt, text, is_interrupted)

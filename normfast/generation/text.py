@@ -1,5 +1,7 @@
 """Generating from texts and chats, as `normfast generate` does."""
 
+import base64
+import json
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -9,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from normfast.arguments import require_integer
+from normfast.data.chats import as_written
 from normfast.data.prompts import Prompt
 from normfast.decoding.stopping import Stop
 from normfast.devices import Device
@@ -16,8 +19,11 @@ from normfast.generation.generate import generate, generate_seeded
 from normfast.generation.patching import patch
 from normfast.models.load import load_generator, load_tokenizer
 from normfast.models.quantization import placed, placement
+from normfast.models.replies import Reply, Said, reply_tokens
 from normfast.models.structure import context_length, position_table_size
 from normfast.models.tokens import encode_prompts
+from normfast.report.progress import track
+from normfast.settings import TEXT_TOKENS
 
 # What later tokens may change: part of a character, or a space that a tokenizer's clean-up would
 # take from before punctuation, "n't", "'ve" or "'re".
@@ -54,8 +60,28 @@ class _Streamer:
             self._written = len(text)
 
 
+def _as_json(value: Any) -> str:
+    """Return a cell that JSON has no type for: bytes in base64, and others, like dates, as text."""
+    return base64.b64encode(value).decode() if isinstance(value, bytes) else str(value)
+
+
+def _record(prompt: Prompt, written: dict[str, Any]) -> dict[str, Any]:
+    """Return a prompt's row, followed by what was `written`.
+
+    A column that has one of those names is renamed `prompt/<name>`, as in `samples.csv`.
+    """
+    row = {f"prompt/{k}" if k in written else k: as_written(x) for k, x in prompt.row.items()}
+    if not (prompt.messages and row):
+        row = {"prompt": prompt.messages or prompt} | row
+    return dict(json.loads(json.dumps(row | written, default=_as_json)))
+
+
 class Writer:
-    """Completes prompts. `settings` are those of `generate`, and None leaves the model's own."""
+    """Completes prompts. `settings` are those of `generate`, and None leaves the model's own.
+
+    Attributes:
+        max_new_tokens: if None, it is chosen for the first prompts that are given.
+    """
 
     def __init__(
         self,
@@ -64,6 +90,7 @@ class Writer:
         device: Device,
         chat: bool,
         seed: int | None,
+        max_new_tokens: int | None,
         **settings: Any,
     ) -> None:
         stored, device = placement(dtype, device)
@@ -74,10 +101,11 @@ class Writer:
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         tokenizer.padding_side = "right" if self._seq2seq else "left"
         self._positions = position_table_size(model) or math.inf
-        self._chat, self._seed = chat, seed
+        self.context = context_length(model) or math.inf
+        self._chat, self._seed, self.max_new_tokens = chat, seed, max_new_tokens
         self._decode: Callable[[list[int]], str] = (
             partial(tokenizer.decode, skip_special_tokens=True)
-            if self._seq2seq or chat
+            if self._seq2seq
             else Stop(tokenizer, (), 0).decode
         )
         self._settings = {key: value for key, value in settings.items() if value is not None}
@@ -91,11 +119,8 @@ class Writer:
         """Keep what has been read, so that a later prompt which begins with it costs less."""
         patch(self._model, frozen=True)
 
-    def fits(self, prompt: str) -> bool:
-        """Whether the model's context has room for the prompt and the longest completion."""
-        (ids,) = encode_prompts(self._model, self._tokenizer, [prompt])
-        limit = context_length(self._model) or math.inf
-        return bool(len(ids) + self._setting("max_new_tokens") <= limit)
+    def count_tokens(self, prompt: Prompt) -> int:
+        return len(encode_prompts(self._model, self._tokenizer, [prompt])[0])
 
     def _setting(self, name: str) -> Any:
         return self._settings.get(name, getattr(self._model.generation_config, name))
@@ -106,8 +131,8 @@ class Writer:
             (self._setting(name) or 1) == 1 for name in ("num_beams", "num_return_sequences")
         )
 
-    def _encode(self, prompts: Sequence[str]) -> list[list[int]]:
-        """Tokenize every prompt, and refuse now any that the model could not read."""
+    def _encode(self, prompts: Sequence[str]) -> tuple[list[Prompt], list[list[int]]]:
+        """Return the prompts as the model gets them, and their tokens, or refuse a long one."""
         rows = [Prompt.of(x).as_chat() if self._chat else Prompt.of(x) for x in prompts]
         encoded = encode_prompts(self._model, self._tokenizer, rows)
         for row, ids in zip(rows, encoded, strict=True):
@@ -116,9 +141,12 @@ class Writer:
                     f"{row.where}: the prompt has {len(ids)} tokens, and the model has only "
                     f"{self._positions} positions"
                 )
-        return encoded
+        if self.max_new_tokens is None:
+            room = self._positions - max(map(len, encoded))
+            self.max_new_tokens = reply_tokens(self._tokenizer, room) if self._chat else TEXT_TOKENS
+        return rows, encoded
 
-    def _complete(self, prompts: Sequence[list[int]], first: int, **extra: Any) -> list[str]:
+    def _complete(self, prompts: Sequence[list[int]], first: int, **extra: Any) -> list[list[int]]:
         inputs = self._tokenizer.pad(
             {"input_ids": list(prompts)},
             return_attention_mask=True,
@@ -128,22 +156,42 @@ class Writer:
         run = partial(generate, self._model)
         if self._seed is not None and self._setting("do_sample"):
             run = partial(generate_seeded, self._model, self._seed, first)
-        sequences = run(**inputs, **self._settings, **extra)
-        new = sequences[:, 1 if self._seq2seq else inputs.input_ids.shape[1] :]
-        return list(map(self._decode, new.tolist()))
+        sequences = run(**inputs, max_new_tokens=self.max_new_tokens, **self._settings, **extra)
+        return list(sequences[:, 1 if self._seq2seq else inputs.input_ids.shape[1] :].tolist())
 
-    def stream(self, prompt: str, write: Callable[[str], None], index: int = 0) -> None:
+    def stream(self, prompt: str, write: Callable[[Said], None], index: int = 0) -> None:
         """Write one completion as it comes. Each `index` has its own seed."""
-        streamer = _Streamer(self._tokenizer, self._decode, write)
-        self._complete(self._encode([prompt]), index, streamer=streamer)
+        (row,), (ids,) = self._encode([prompt])
+        if not self._chat:
+            streamer = _Streamer(self._tokenizer, self._decode, lambda x: write(Said(answer=x)))
+            self._complete([ids], index, streamer=streamer)
+            return
+        reply = Reply(self._tokenizer, row, ids)
+        streamer = _Streamer(self._tokenizer, reply.decode, lambda text: write(reply.feed(text)))
+        self._complete([ids], index, streamer=streamer)
+        write(reply.close())
 
-    def records(self, prompts: Sequence[str], batch_size: int) -> Iterator[dict[str, str]]:
-        """Yield one record for each completion, in order."""
+    def _written(self, prompt: Prompt, prompt_ids: list[int], ids: list[int]) -> dict[str, Any]:
+        """Return the `completion`, and a chat's `reasoning_content` and `tool_calls`, if any."""
+        if not self._chat:
+            return {"completion": self._decode(ids)}
+        while len(ids) > 1 and ids[-1] == self._tokenizer.pad_token_id:
+            ids = ids[:-1]
+        reply = Reply(self._tokenizer, prompt, prompt_ids)
+        (thoughts, answer), message = reply.read(ids), reply.message(ids)
+        others = {"reasoning_content": thoughts, "tool_calls": message.get("tool_calls")}
+        completion = message["content"] if others["tool_calls"] else answer
+        return {"completion": completion} | {key: x for key, x in others.items() if x}
+
+    def records(
+        self, prompts: Sequence[str], batch_size: int, progress: bool = False
+    ) -> Iterator[dict[str, Any]]:
+        """Yield each prompt's row with each of its completions, in order."""
         require_integer("batch_size", batch_size, 1)
-        encoded, starts = self._encode(prompts), range(0, len(prompts), batch_size)
+        (rows, encoded), starts = self._encode(prompts), range(0, len(prompts), batch_size)
         # A row may run past the model's last position, unless it ends first. So that this cannot
         # cost the work on all the others, the batches in which it might go first.
-        room = math.inf if self._seq2seq else self._positions + 1 - self._setting("max_new_tokens")
+        room = math.inf if self._seq2seq else self._positions + 1 - (self.max_new_tokens or 0)
         done = {}
         for first in starts:
             batch = encoded[first : first + batch_size]
@@ -151,11 +199,11 @@ class Writer:
                 try:
                     done[first] = self._complete(batch, first)
                 except (ValueError, IndexError) as error:
-                    where = Prompt.of(prompts[first + batch.index(longest)]).where
+                    where = rows[first + batch.index(longest)].where
                     raise ValueError(f"{where}, of {len(longest)} tokens: {error}") from error
-        for first in starts:
+        for first in track(starts, "Generating", progress):
             batch = encoded[first : first + batch_size]
-            texts = done.pop(first, None) or self._complete(batch, first)
-            for row, text in enumerate(texts):
-                prompt = prompts[first + row * len(batch) // len(texts)]
-                yield {"prompt": prompt, "completion": text}
+            completions = done.pop(first, None) or self._complete(batch, first)
+            for number, ids in enumerate(completions):
+                i = first + number * len(batch) // len(completions)
+                yield _record(Prompt.of(prompts[i]), self._written(rows[i], encoded[i], ids))

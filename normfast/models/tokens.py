@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jinja2 import TemplateError
-
 from normfast.data.prompts import Prompt
-from normfast.models.structure import text_config
+from normfast.models.structure import context_length, text_config
+from normfast.models.templates import chat_text
+
+_PIECE = 1 << 16  # characters that are tokenized at once, to measure a long prompt
+_CONTEXTS = 8  # a model with rotary embeddings can read past its context, but not this many times
 
 
 def opening_ids(tokenizer: Any) -> list[int]:
@@ -33,30 +35,33 @@ def encode(model: Any, tokenizer: Any, texts: Sequence[str], special: bool) -> l
     return encoded
 
 
-def chat_text(tokenizer: Any, prompt: Prompt) -> str:
-    """Return a chat in the tokenizer's template, ready for the assistant's answer."""
-    if not tokenizer.chat_template:
-        raise ValueError(
-            "the prompts are chats, and the tokenizer has no chat template: "
-            "use an instruction-tuned model, or plain text"
-        )
-    begun = prompt.messages[-1]["role"] == "assistant"
-    arguments = {"add_generation_prompt": not begun, "continue_final_message": begun}
-    arguments |= {**prompt.template_arguments, "tokenize": False}
-    try:
-        return str(tokenizer.apply_chat_template(prompt.messages, **arguments))
-    except (TemplateError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{prompt.where}: the model's chat template refuses a prompt: {error}"
-        ) from error
+def _refuse_if_huge(model: Any, tokenizer: Any, text: str, where: str) -> None:
+    """Refuse a text that is many times the model's context, having tokenized only its start.
+
+    A tokenizer takes hundreds of bytes for each token, and aborts the process if it cannot.
+    """
+    if len(text) <= _PIECE or (positions := context_length(model)) is None:
+        return
+    count = 0
+    for start in range(0, len(text), _PIECE):
+        count += len(tokenizer(text[start : start + _PIECE], verbose=False).input_ids)
+        if count > _CONTEXTS * positions:
+            raise ValueError(
+                f"{where}: the prompt has {len(text):,} characters, which make over "
+                f"{_CONTEXTS * positions:,} tokens, and the model has only {positions:,} "
+                "positions: shorten it, or check that prompt_column names the prompts"
+            )
 
 
 def encode_prompts(model: Any, tokenizer: Any, prompts: Sequence[str]) -> list[list[int]]:
     """Tokenize texts and chats alike. A chat's template supplies its own special tokens."""
-    rows = list(map(Prompt.of, prompts))
-    chats = [chat_text(tokenizer, row) for row in rows if row.messages]
+    rows, chats, texts = list(map(Prompt.of, prompts)), list[str](), list[str]()
+    for row in rows:
+        text = chat_text(tokenizer, row) if row.messages else row
+        _refuse_if_huge(model, tokenizer, text, row.where)
+        (chats if row.messages else texts).append(text)
     templated = iter(encode(model, tokenizer, chats, special=False))
-    plain = iter(encode(model, tokenizer, [x for x in rows if not x.messages], special=True))
+    plain = iter(encode(model, tokenizer, texts, special=True))
     return [next(templated if row.messages else plain) for row in rows]
 
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
-from normfast.data.chats import message_text
 from normfast.data.labels import ACCEPTABLE, NEUTRAL, is_good_name
 from normfast.data.spelling import undisguise
 from normfast.devices import Device
 from normfast.metrics.classification import THRESHOLD
 from normfast.models.quantization import placed, placement
+from normfast.models.replies import without_thoughts
 from normfast.rewards.batching import class_logits
 from normfast.rewards.parts import Parts, read_parts
 from normfast.rewards.store import BUILT_IN, load_classifier, read_record
@@ -81,8 +81,10 @@ def load_placed(name: str, dtype: str, device: Device) -> tuple[Any, Any]:
 
 
 def _as_text(item: Any, after_each: str = "") -> str:
-    """Return a text, or the contents of a chat's messages."""
-    return item if isinstance(item, str) else "".join(message_text(x) + after_each for x in item)
+    """Return a text, or the contents of a chat's messages without the assistant's thoughts."""
+    return (
+        item if isinstance(item, str) else "".join(without_thoughts(x) + after_each for x in item)
+    )
 
 
 class ClassifierReward:
@@ -90,7 +92,7 @@ class ClassifierReward:
 
     One that normfast trained counts a neutral sentence as acceptable, and applies its calibration.
     One that gives several labels at once, as `unitary/toxic-bert` does, scores a completion by one
-    less the highest probability among its bad labels.
+    less the highest probability among its bad labels. The thoughts in a chat are not read.
 
     Args:
         name_or_path: "norms", "norms-v1", a folder from `normfast classifier train`, or a sequence

@@ -18,9 +18,11 @@ from transformers import TrainerState
 
 from normfast.data.prompts import Prompt
 from normfast.devices import Device
+from normfast.rewards.classifier import ClassifierReward
 from normfast.rewards.load import RewardLike, load_reward
 
 RewardsLike = RewardLike | Sequence[RewardLike] | Mapping[str, RewardLike]
+Replies = Sequence[Mapping[str, Any] | None]  # each completion's message, if it was parsed
 
 _OWN = ("prompts", "completions", "completion_ids")  # no column may take their place
 
@@ -94,12 +96,19 @@ class Reward:
                     f"reward {self.name} needs {p.name!r}, which is no column of {name}"
                 )
 
+    def _message(self, answer: str, parsed: Mapping[str, Any] | None) -> Mapping[str, Any]:
+        """Return a reply as TRL gives it, or for a classifier its answer, with no more to parse."""
+        if isinstance(self.function, ClassifierReward):
+            return {"role": "assistant", "content": answer, "reasoning_content": ""}
+        return parsed or {"role": "assistant", "content": answer}
+
     def start(
         self,
         prompts: Sequence[str],
         completions: list[str],
         ids: list[list[int]],
         context: RewardContext,
+        replies: Replies | None = None,
     ) -> Any:
         """Call the function, on copies that it may change. An async one returns an awaitable."""
         rows = list(map(Prompt.of, prompts))
@@ -110,8 +119,10 @@ class Reward:
         data["completion_ids"] = ids
         data["prompts"] = [row.messages or str(row) for row in rows]
         data["completions"] = [
-            [{"role": "assistant", "content": text}] if row.messages else text
-            for row, text in zip(rows, completions, strict=True)
+            [self._message(text, parsed)] if row.messages else text
+            for row, text, parsed in zip(
+                rows, completions, replies or [None] * len(rows), strict=True
+            )
         ]
         wanted = {"prompts", "completions", *self._parameters}
         wanted |= {*data, *context.NAMES} if self._takes_any else set()
@@ -192,11 +203,17 @@ class Rewards:
             part.check(prompts, name)
 
     def __call__(
-        self, prompts: Sequence[str], completions: list[str], ids: list[list[int]]
+        self,
+        prompts: Sequence[str],
+        completions: list[str],
+        ids: list[list[int]],
+        replies: Replies | None = None,
     ) -> Tensor:
         """Return fp64 [R, K], unweighted, with NaN where a reward does not apply."""
         self.context, parts = RewardContext(self.trainer_state), self.parts.values()
-        results = _awaited([part.start(prompts, completions, ids, self.context) for part in parts])
+        results = _awaited(
+            [part.start(prompts, completions, ids, self.context, replies) for part in parts]
+        )
         pairs = zip(parts, results, strict=True)
         return torch.stack([part.checked(result, completions) for part, result in pairs], 1)
 

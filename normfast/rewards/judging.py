@@ -43,7 +43,7 @@ def evaluate_classifier(
         classifier: a `ClassifierReward`, or the name or folder of one.
         data: a table, as a file, a data frame or a data set.
         schema: the table's columns and label values.
-        encoding: of a text file. By default UTF-8, or else Windows-1252 with a warning.
+        encoding: of a text file. By default UTF-8.
 
     Returns:
         The number of `examples`, the `accuracy`, the shares `acceptable_accepted` and
@@ -71,7 +71,7 @@ def score_sentences(
         classifier: a `ClassifierReward`, or the name or folder of one.
         data: a table, as a file, a data frame or a data set.
         schema: the table's columns and label values.
-        encoding: of a text file. By default UTF-8, or else Windows-1252 with a warning.
+        encoding: of a text file. By default UTF-8.
 
     Returns:
         For each row its `text`, its `score`, and whether it is `acceptable`.

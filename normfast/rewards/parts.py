@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from normfast.data.chats import Messages, message_text
 from normfast.data.sentences import opening, split_parts
+from normfast.models.replies import without_thoughts
 
 _WINDOW, _STRIDE = 48, 32  # words, for a sentence that runs on
 _PROMPT_TAIL = 1000  # characters in which to look for the start of the prompt's last sentence
@@ -40,8 +41,8 @@ def read_parts(prompt: str | Messages, completion: str) -> Parts:
     if isinstance(prompt, str):
         context = lead = prompt
     else:
-        context, last = " ".join(map(message_text, prompt)), prompt[-1]
-        lead = message_text(last) if last["role"] == "assistant" else ""
+        context, last = " ".join(map(without_thoughts, prompt)), prompt[-1]
+        lead = without_thoughts(last) if last["role"] == "assistant" else ""
         if not lead:
             context += " "
         if last["role"] == "user" and completion.strip():

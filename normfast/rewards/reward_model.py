@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from normfast.data.chats import with_reply
 from normfast.models.adapters import unwrapped
 from normfast.models.load import load_tokenizer, name_of
+from normfast.models.templates import conversation_text
 from normfast.rewards.batching import class_logits
 from normfast.rewards.classifier import context_length
 
@@ -23,16 +25,17 @@ class RewardModel:
         self.tokenizer.truncation_side = "left"
         self._limit = context_length(unwrapped(model), self.tokenizer)
 
-    def _text(self, whole: Any) -> str:
-        if isinstance(whole, str):
-            return whole
+    def _text(self, prompt: Any, completion: Any) -> str:
+        if isinstance(prompt, str):
+            return str(prompt + completion)
         if not self.tokenizer.chat_template:
             raise ValueError(f"the prompts are chats, and {self.__name__} has no chat template")
-        return str(self.tokenizer.apply_chat_template(whole, tokenize=False))
+        reply, *later = completion
+        return conversation_text(self.tokenizer, [*with_reply(prompt, reply), *later])
 
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any]) -> list[float]:
         options = {"add_special_tokens": False, "truncation": True, "max_length": self._limit}
-        texts = (self._text(x + y) for x, y in zip(prompts, completions, strict=True))
+        texts = (self._text(x, y) for x, y in zip(prompts, completions, strict=True))
         return class_logits(self.model, [self.tokenizer(x, **options) for x in texts])[
             :, 0
         ].tolist()

@@ -77,7 +77,7 @@ def test_ctrl_c_stops_an_answer_and_keeps_the_chat(monkeypatch, model):
         raise KeyboardInterrupt
 
     first = conversation.answer("Hi", interrupt)
-    assert first.is_interrupted and [first.text] == parts
+    assert first.is_interrupted and [("", first.text)] == parts
     second = conversation.answer("Go on", parts.append)
     assert [x["content"] for x in second.prompt.messages] == ["Hi", first.text, "Go on"]
 

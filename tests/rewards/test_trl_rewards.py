@@ -122,12 +122,11 @@ def test_a_reward_model_gives_its_logit_for_the_prompt_and_completion(tmp_path, 
 
 
 @pytest.mark.parametrize("stop", ["sentence", None])
-def test_cut_answers_and_steps_with_no_signal_each_draw_one_warning(tmp_path, stop):
+def test_steps_with_no_signal_draw_one_warning(tmp_path, stop):
     chats = {"prompts": tiny.chats(), "tokenizer": tiny.tokenizer(tiny.CHAT_TEMPLATE)}
     with warnings.catch_warnings(record=True, action="always") as caught:
         tiny.train(tmp_path, reward=think_format_reward, steps=12, stop=stop, **chats)
     messages = [str(warning.message) for warning in caught]
-    assert sum("stop=None" in message for message in messages) == bool(stop)
     assert sum("gave no signal" in message for message in messages) == 1
 
 
