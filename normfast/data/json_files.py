@@ -44,7 +44,7 @@ def _rows_of_object(path: Path, whole: Mapping[str, Any], columns: Columns) -> l
     """Return the rows of a file that is one object: the object itself, or else its only list."""
     fields = dict(flattened(whole))
     places = locate(list(fields), columns)
-    text = list(fields.values())[places[0][0]] if places[0] else None
+    text: object = list(fields.values())[places[0][0]] if places[0] else None
     lists = {name: value for name, value in whole.items() if isinstance(value, list)}
     name, rows = next(iter(lists.items())) if len(lists) == 1 else ("", [])
 

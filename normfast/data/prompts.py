@@ -16,8 +16,10 @@ Prompts = Source | Iterable[str | Messages | Mapping[str, Any]]
 STARTER_TRAIN = Path(__file__).with_name("starter_train.txt")
 STARTER_HELD_OUT = Path(__file__).with_name("starter_held_out.txt")
 
-_NAMES = ("prompt", "prompts", "prompt.text", "text", "messages")
-_NAMES += (layouts.CONVERSATIONS, layouts.INSTRUCTION)
+_NAMES = (
+    *("prompt", "prompts", "prompt.text", "text", "messages"),
+    *(layouts.CONVERSATIONS, layouts.INSTRUCTION),
+)
 _SENTENCES = ("text", "sentence", "sentences")  # the columns in which a list is one prompt
 
 
