@@ -1,7 +1,9 @@
 """Running out of memory, as an error that says which setting to change."""
 
 import errno
-from collections.abc import Iterator
+import os
+import resource
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -22,10 +24,43 @@ REWARDING = f"in the reward: lower prompts_per_step, or score in smaller batches
 
 # What a plain RuntimeError says when torch, C++ or a memory map is refused memory.
 _SIGNS = ("DefaultCPUAllocator", "std::bad_alloc", "Cannot allocate memory")
+_COMPLETION_BYTES = 256  # the least that its text, its ids and its scores take as Python objects
 
 
 class OutOfMemoryError(MemoryError):
     pass
+
+
+def _capacity(device: torch.device | None) -> int:
+    """Return the most bytes that this process could ever hold on a GPU, or else on the host."""
+    if device is not None and device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    cap = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return installed if cap == resource.RLIM_INFINITY else min(installed, cap)
+
+
+def require_memory(
+    settings: Mapping[str, int], least_bytes: int, device: torch.device | None = None
+) -> None:
+    """Refuse, before any work, settings that need more than all of the memory.
+
+    Otherwise Linux grants the memory a page at a time, and ends up killing the process.
+    """
+    if least_bytes > (capacity := _capacity(device)):
+        given = " with ".join(f"{name}={value}" for name, value in settings.items())
+        raise OutOfMemoryError(
+            f"{given} needs at least {least_bytes / 2**30:,.1f} GiB of memory, and there are "
+            f"{capacity / 2**30:,.1f}: lower {' or '.join(settings)}"
+        )
+
+
+def require_room_to_sample(
+    settings: Mapping[str, int], total: int, at_once: int, vocab: int, device: torch.device
+) -> None:
+    """Refuse `total` completions, if they or the logits of `at_once` of them cannot fit."""
+    require_memory(settings, total * _COMPLETION_BYTES)
+    require_memory(settings, at_once * vocab * 2, device)  # in half precision at the least
 
 
 def _is_out_of_memory(error: Exception) -> bool:
