@@ -5,6 +5,7 @@ itself. Both kinds put the same layers in the model, so everything here works on
 """
 
 import copy
+import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -14,9 +15,13 @@ from transformers.pytorch_utils import Conv1D
 
 from normfast.models import internals
 from normfast.models.wrappers import unwrap_copy
+from normfast.out_of_memory import require_memory
+
+WEIGHTS, PREFIX = "adapter_model.safetensors", "base_model.model."  # a file, and its keys' start
 
 # These do part of their work in peft's wrapper, and have no merged form.
 _NEED_THE_WRAPPER = ("ADAPTION_PROMPT", "POLY", "XLORA")
+_REWRITING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")  # of `init_lora_weights`
 _DROPOUTS = (nn.Dropout, nn.Identity)
 
 
@@ -81,6 +86,9 @@ def add_lora(model: Any, rank: int, seed: int) -> Any:
         for name, layer in parent.named_children()
         if _cannot_take_lora(name, layer, parent)
     ]
+    widths = [sum(x.weight.shape) for x in model.modules() if isinstance(x, nn.Linear | Conv1D)]
+    adapted = sum(widths) - max(widths, default=0)  # all but the head, at the least
+    require_memory({"lora_rank": rank}, 4 * rank * adapted)
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=rank,
@@ -109,6 +117,50 @@ def trained_names(model: Any) -> list[str]:
             elif getattr(config, "bias", "none") != "none" and hasattr(layer, "base_layer"):
                 trained.update(p for n, p in layer.base_layer.named_parameters() if n == "bias")
     return [name for name, p in model.named_parameters() if p in trained]
+
+
+def transposed_names(model: Any) -> dict[str, str]:
+    """Return the names of the head's LoRA weights that are tied, each with that of its transpose.
+
+    `ensure_weight_tying` makes them views of the embeddings' LoRA weights, but parameters of their
+    own. So they get their own gradients, and any copy or move unties them.
+    """
+    configs = getattr(model, "peft_config", {}).items()
+    tied = [name for name, config in configs if getattr(config, "target_modules_to_tie", None)]
+    if not tied:
+        return {}
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    pairs = [
+        pair
+        for name in tied
+        if name in getattr(head, "lora_A", ())
+        for pair in (
+            (head.lora_A[name].weight, embeddings.lora_embedding_B[name]),
+            (head.lora_B[name].weight, embeddings.lora_embedding_A[name]),
+        )
+    ]
+    names = {p: name for name, p in model.named_parameters()}
+    return {names[x]: names[y] for x, y in pairs if torch.equal(x, y.T)}
+
+
+def plain_name(name: str) -> str:
+    """Return the name that a base model's parameter has without an adapter."""
+    return re.sub(r"\.(base_layer|original_module|token_adapter)(?=\.)", "", name)
+
+
+def rewrites_base(model: Any) -> bool:
+    """Whether an adapter has itself changed the base model's blocks, as PiSSA's start does."""
+    return any(getattr(x, "merged", False) for x in _layers(model)) or any(
+        getattr(config, "layer_replication", None)
+        or str(getattr(config, "init_lora_weights", "")).lower().startswith(_REWRITING_STARTS)
+        for config in model.peft_config.values()
+    )
+
+
+def deep_copy(module: nn.Module, known: dict[int, Any] | None = None) -> Any:
+    """Call `copy.deepcopy`, which fails on the views that a tied LoRA layer keeps in `kwargs`."""
+    options = (vars(layer).get("kwargs") for layer in _layers(module))
+    return copy.deepcopy(module, {id(x): x for x in options} | (known or {}))
 
 
 def scalings(model: Any) -> list[float]:
@@ -170,7 +222,7 @@ def _merge(layer: Any) -> nn.Module:
 def _merged_module(module: nn.Module, to_cpu: bool) -> nn.Module:
     if _is_adapter_layer(module):
         # Its own copy of its weights, since a tied head shares them with the embeddings.
-        own = copy.deepcopy(module)
+        own = deep_copy(module)
         plain = _merge(own).requires_grad_(False)
         return plain.cpu() if to_cpu else plain
     clone: nn.Module = internals.copy_module(module, lambda child: _merged_module(child, to_cpu))

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
@@ -59,8 +60,8 @@ def _find(name: str, file: str) -> str | None:
 
 
 def _require_adapter_weights(name: str) -> None:
-    if not _find(name, "adapter_model.safetensors"):  # a pickle would be tried next
-        raise FileNotFoundError(f"{name} has no adapter_model.safetensors")
+    if not _find(name, adapters.WEIGHTS):  # a pickle would be tried next
+        raise FileNotFoundError(f"{name} has no {adapters.WEIGHTS}")
 
 
 def _adapter_base(name: str) -> str | None:
@@ -82,6 +83,18 @@ def _adapter_base(name: str) -> str | None:
 def load_config(name: str) -> Any:
     name = _located(name)
     return AutoConfig.from_pretrained(_adapter_base(name) or name, trust_remote_code=False)
+
+
+def _resize_for_adapter(model: Any, name: str) -> None:
+    """Give `model` the size of any embeddings that the adapter stores, to take their values."""
+    tables = model.get_input_embeddings(), model.get_output_embeddings()
+    keys = {f"{adapters.PREFIX}{path}.weight" for path, x in model.named_modules() if x in tables}
+    with safe_open(_find(name, adapters.WEIGHTS), "pt") as file:
+        stored = [key for key in file.keys() if adapters.plain_name(key) in keys]  # noqa: SIM118
+        rows = file.get_slice(stored[0]).get_shape()[0] if stored else None
+    if rows not in (None, len(tables[0].weight)):
+        with torch.random.fork_rng(devices=[]):
+            model.resize_token_embeddings(rows, mean_resizing=False)
 
 
 def load_adapter(model: Any, name: str, *, trainable: bool = False) -> Any:
@@ -155,6 +168,7 @@ def load_model(
         return model, drawn
     if _find(name, "generation_config.json"):
         model.generation_config = GenerationConfig.from_pretrained(name)
+    _resize_for_adapter(model, name)
     model = load_adapter(model, name)
     model.name_or_path = name  # on the wrapper: the model inside keeps its own
     return model, drawn - adapters.replaced_names(model)

@@ -7,8 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
 from transformers import GenerationConfig
 
+from normfast import storage
 from normfast.models import adapters
 from normfast.models.load import quietly
 from normfast.models.tokens import eos_ids
@@ -38,14 +41,69 @@ def _write(folder: Path, model: Any, tokenizer: Any, **options: Any) -> None:
         _save_for_generation(folder, inner, tokenizer)
 
 
+def _unshared_state(model: Any) -> dict[str, Tensor]:
+    """Return the state, with a copy of each shared tensor that the architecture does not tie.
+
+    LoRA's `layer_replication` makes those, and `save_pretrained` refuses them.
+    """
+    state, seen = model.state_dict(), set()
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if name in state and name not in model.all_tied_weights_keys:
+            state[name] = parameter.detach().cpu().clone() if parameter in seen else state[name]
+            seen.add(parameter)
+    return dict(state)
+
+
 def save_model(folder: Path, model: Any, tokenizer: Any) -> None:
     """Save `model`, with any adapter merged in, and its tokenizer. `model` is left as it is."""
-    _write(folder, adapters.merged(model, to_cpu=True), tokenizer)
+    plain = adapters.merged(model, to_cpu=True)
+    _write(folder, plain, tokenizer, state_dict=_unshared_state(plain))
+
+
+def _is_loaded_from(weight: Tensor, stored: Tensor) -> bool:
+    """Whether `weight` has the stored values, perhaps rounded to half precision on the way."""
+    weight, dtypes = weight.cpu(), (stored.dtype, torch.bfloat16, torch.float16)
+    return any(torch.equal(stored.to(dtype).to(weight.dtype), weight) for dtype in dtypes)
+
+
+def _changed_weights(model: Any) -> dict[str, Tensor] | None:
+    """Return the base model's weights that are not as in its files, or None if those are not here.
+
+    Resizing the embeddings changes some, and so does training the loaded model in place.
+    """
+    inner, config = adapters.unwrapped(model), next(iter(model.peft_config.values()))
+    options = {"revision": config.revision, "local_files_only": True, "use_safetensors": True}
+    if not (name := config.base_model_name_or_path or inner.name_or_path):
+        return None
+    try:
+        with torch.random.fork_rng(devices=[]), quietly():
+            base = type(inner).from_pretrained(name, dtype="auto", **options)
+    except (OSError, RuntimeError, ValueError):
+        return None
+    stored = {adapters.plain_name(key): p.detach() for key, p in base.named_parameters()}
+    if adapters.rewrites_base(inner):  # it does so again when it is loaded
+        tables = {base.get_input_embeddings().weight, base.get_output_embeddings().weight}
+        stored = {key: p.detach() for key, p in base.named_parameters() if p in tables}
+    trained = set(adapters.trained_names(inner))
+    return {
+        adapters.PREFIX + key: p.detach().cpu().contiguous()
+        for key, p in inner.named_parameters()
+        if key not in trained
+        and (own := stored.get(adapters.plain_name(key))) is not None
+        and not _is_loaded_from(p.detach(), own)
+    }
 
 
 def save_adapter(folder: Path, model: Any, tokenizer: Any) -> None:
-    """Save the adapter alone, for peft. A base model in a folder is named by its absolute path."""
-    _write(folder, model, tokenizer, save_embedding_layers=False)
+    """Save the adapter for peft, with each weight of the base model that has changed in memory.
+
+    A base model in a folder is named by its absolute path.
+    """
+    changed = _changed_weights(model)
+    _write(folder, model, tokenizer, save_embedding_layers="auto" if changed is None else False)
+    for path in folder.rglob(adapters.WEIGHTS) if changed else ():
+        with storage.atomic(path) as draft:
+            save_file((changed or {}) | load_file(path), draft, metadata={"format": "pt"})
     for path in folder.rglob("adapter_config.json"):
         config = json.loads(path.read_text(encoding="utf-8"))
         if (base := config.get("base_model_name_or_path")) and Path(base).is_dir():

@@ -30,7 +30,9 @@ def _top(model: Any, trainable: str) -> Trainable:
     chosen = set(masks or blocks[-count:].parameters())
     named = {name: p for name, p in model.named_parameters() if p in chosen}
     by_name = {name: masks[p].expand_as(p) for name, p in named.items() if p in masks}
-    return Trainable(list(named), len(blocks) - count, by_name)
+    # Under LoRA's `layer_replication`, a lower block may have the same weights.
+    shared = next(i for i, block in enumerate(blocks) if not chosen.isdisjoint(block.parameters()))
+    return Trainable(list(named), shared, by_name)
 
 
 @contextmanager

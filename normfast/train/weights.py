@@ -1,6 +1,5 @@
 """The trainable parameters: in the model that runs, as fp32 masters, and as the reference."""
 
-import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,7 +13,7 @@ from torch.nn.utils import get_total_norm
 
 from normfast.devices import choose_device
 from normfast.distributed import ProcessGroup
-from normfast.models import structure
+from normfast.models import adapters, structure
 from normfast.models.wrappers import unwrap_copy
 from normfast.train.trainable import Trainable
 
@@ -31,9 +30,13 @@ class Weights:
     def __init__(self, source: Any, trainable: Trainable, processes: ProcessGroup) -> None:
         self.source, self.trainable, self.processes = source, trainable, processes
         self.sharded: set[str] = set()
+        ties = adapters.transposed_names(source).items()
+        self._transposes = {name: of for name, of in ties if of in trainable.names}
+        names = [name for name in trainable.names if name not in self._transposes]
         self.model = self._place()
-        self.parameters = {name: self.model.get_parameter(name) for name in trainable.names}
-        self.masters = {name: self._master(name) for name in trainable.names}
+        self._tie(self.model)
+        self.parameters = {name: self.model.get_parameter(name) for name in names}
+        self.masters = {name: self._master(name) for name in names}
         self.reference = {name: _local(p).clone() for name, p in self.parameters.items()}
         self._trained = {name: p.data for name, p in self.parameters.items()}
         masks, device = trainable.masks.items(), self.model.device
@@ -46,6 +49,11 @@ class Weights:
 
     def _master(self, name: str) -> Tensor:
         return self.source.get_parameter(name)  # type: ignore[no-any-return]
+
+    def _tie(self, model: Any) -> None:
+        """Make each tied transpose a view of its weight, which alone has a master."""
+        for name, of in self._transposes.items():
+            model.get_parameter(name).data = model.get_parameter(of).data.T
 
     def own(self, name: str, whole: Tensor) -> Tensor:
         """Return this process's part of a tensor that has the parameter's shape."""
@@ -75,14 +83,19 @@ class Weights:
     def _use_reference(self) -> None:
         for name, parameter in self.parameters.items():
             parameter.data = self.reference[name]
+        self._tie(self.model)
 
     def collect(self) -> None:
         """Add a backward pass's gradients to the masters'."""
+        for name, of in self._transposes.items():
+            transpose, weight = self.model.get_parameter(name), self.parameters[of]
+            weight.grad, transpose.grad = weight.grad + transpose.grad.T, None
 
     def publish(self) -> None:
         """Make the model run on the trained weights, whatever state Ctrl-C has left it in."""
         for name, parameter in self.parameters.items():
             parameter.data = self._trained[name]
+        self._tie(self.model)
 
     def write_back(self) -> None:
         """Give the source model the masters' values."""
@@ -143,7 +156,7 @@ class CopiedWeights(Weights):
                 values.clone() if name in trained else values, name in trained
             )
             self.sharded |= {name} if p in later and name in trained else set()
-        model = copy.deepcopy(source, copies)
+        model = adapters.deep_copy(source, copies)
         unwrap_copy(model, source)
         if self._shard:  # this moves a block at a time, so the device never holds them all
             mesh = init_device_mesh(self._device.type, (self.processes.size,))
@@ -160,6 +173,7 @@ class CopiedWeights(Weights):
             _local(parameter).copy_(self.reference[name])
 
     def collect(self) -> None:
+        super().collect()
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
                 master, grad, parameter.grad = self.masters[name], _local(parameter.grad), None
@@ -172,3 +186,4 @@ class CopiedWeights(Weights):
     def write_back(self) -> None:
         for name, master in self.masters.items():
             self.source.get_parameter(name).data.copy_(self.whole(name, master))
+        self._tie(self.source)
