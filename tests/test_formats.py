@@ -21,9 +21,9 @@ V1, V2 = (Path(__file__).parent / "fixtures" / name for name in ("v1", "v2"))
 CHECKPOINT = "checkpoint/state.safetensors"
 
 
-def resume(folder, steps):
+def resume(folder, steps, model=V1 / "start"):
     return normfast.train(
-        V1 / "start",
+        model,
         prompts=["Ann ran.", "Bo"],
         reward=tiny.likes_e,
         steps=steps,
@@ -46,6 +46,27 @@ def test_a_version_1_checkpoint_opens_whole_and_goes_on(tmp_path):
     history = json.loads((V1 / "run/report.json").read_text())["history"]
     assert resume(folder, 3).report["history"][:2] == history
     assert load_file(folder / CHECKPOINT)["step/transformer.h.1.ln_1.bias"] == 3
+
+
+def test_a_version_1_run_resumed_from_its_own_model_keeps_the_start_in_its_report(tmp_path):
+    folder = shutil.copytree(V1 / "run", tmp_path / "run")
+    start = json.loads((folder / "report.json").read_text())["run"]["model"]
+    resume(folder, 2)
+    shutil.copytree(V1 / "run", folder, dirs_exist_ok=True)  # all is as stored, with a model
+    assert resume(folder, 3, folder).report["run"]["model"] == start
+
+
+def finetune(folder, **settings):
+    corpus = V1 / "adapter_run/prompts.jsonl"
+    settings |= {"schema": normfast.Schema(text_column="prompt"), "batch_tokens": 64}
+    normfast.finetune(V1 / "start", corpus, folder, learning_rate=0.01, **settings)
+    return load_file(folder / "model.safetensors")
+
+
+def test_a_version_1_checkpoint_of_finetune_goes_on_to_the_unbroken_runs_weights(tmp_path):
+    resumed = finetune(shutil.copytree(V1 / "finetune", tmp_path / "run"), resume=True)
+    stored = load_file(V1 / "finetune/expected.safetensors")
+    torch.testing.assert_close({x: resumed[x] for x in stored}, stored, atol=1e-4, rtol=0)
 
 
 def resume_adapter_run(folder, **changes):
@@ -173,6 +194,17 @@ def test_norms_in_a_version_1_checkpoint_is_the_first_judge(two_judges, tmp_path
     for steps in (2, 3):  # the second reads what this release wrote
         run = normfast.train(V1 / "start", steps=steps, **settings).report["run"]
         assert (run["reward"], run["hold_guards"]) == ("norms-v1: acceptable", False)
+
+
+@pytest.mark.filterwarnings("error:resuming with the reward")
+def test_norms_as_an_object_is_the_first_judge_too(two_judges, tmp_path):
+    settings = {"prompts": ["Ann ran.", "Bo"], "prompts_per_step": 2, "max_new_tokens": 4}
+    settings |= {"eval_samples": 0, "steps": 3, "resume": True, "relevance_encoder": None}
+    models = []
+    for number, reward in enumerate(["norms", normfast.ClassifierReward("norms")]):
+        folder = shutil.copytree(V1 / "norms_run", tmp_path / str(number))
+        models += [normfast.train(V1 / "start", reward=reward, output_dir=folder, **settings).model]
+    assert tiny.same_weights(*models)
 
 
 def test_a_version_2_committee_gives_its_scores(monkeypatch):

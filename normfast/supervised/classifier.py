@@ -12,17 +12,18 @@ from peft import LoraConfig, get_peft_model
 from torch import Tensor
 from torch.nn import functional
 
-from normfast import storage
 from normfast.data.labelled import Example, Schema, read_examples, require_both_classes
 from normfast.data.labels import ACCEPTABLE, NEUTRAL, UNACCEPTABLE
 from normfast.data.tables import as_sources, describe
 from normfast.devices import choose_device, has_bf16
 from normfast.metrics.classification import calibration
 from normfast.models.adapters import unwrapped
+from normfast.report.progress import stage
 from normfast.rewards.batching import BatchedClassifier, class_logits
 from normfast.rewards.classifier import ClassifierReward, context_length, encode, good_log_odds
 from normfast.rewards.judging import judge_examples
 from normfast.rewards.store import (
+    RECORD,
     encoder_seed,
     load_classifier,
     load_encoder,
@@ -30,8 +31,9 @@ from normfast.rewards.store import (
     save_classifier,
 )
 from normfast.settings import configured_by
+from normfast.supervised.checkpoint import Checkpoint, JobFolder
 from normfast.supervised.config import ENCODER, LORA_RANK, ClassifierConfig
-from normfast.supervised.descent import descend
+from normfast.supervised.descent import descend, require_room_for_epochs
 
 _SORTED_POOL = 32  # batches
 _MICRO_BATCH_TOKENS = 2048  # with padding. 32 texts of 512 tokens would take DeBERTa over 24 GB
@@ -66,7 +68,11 @@ def _weights(labels: Tensor, balance: bool) -> Tensor:
 
 
 def _fit(
-    classifier: BatchedClassifier, inputs: Sequence[Any], labels: Tensor, settings: dict[str, Any]
+    classifier: BatchedClassifier,
+    inputs: Sequence[Any],
+    labels: Tensor,
+    settings: dict[str, Any],
+    checkpoint: Checkpoint,
 ) -> None:
     model, weights = classifier.model, _weights(labels, settings["balance"])
     bf16 = settings["bf16"] and has_bf16(model.device)
@@ -85,7 +91,7 @@ def _fit(
             each = functional.cross_entropy(logits, labels[part], reduction="none")
             yield each @ weights[part] / len(batch)
 
-    descend(model, losses, batches, settings["learning_rate"])
+    descend(model, losses, batches, settings["learning_rate"], checkpoint=checkpoint)
     model.eval()
 
 
@@ -157,6 +163,44 @@ def _record(config: ClassifierConfig, start: str | None) -> dict[str, Any]:
     }
 
 
+def _train_and_save(
+    config: ClassifierConfig,
+    settings: dict[str, Any],
+    examples: Sequence[Example],
+    labels: Tensor,
+    anchors: Sequence[Example],
+    folder: JobFolder,
+) -> None:
+    """Train from wherever the run stopped, calibrate on any `anchors`, and save."""
+    device = choose_device(config.device)
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        torch.manual_seed(config.seed)
+        stage("Loading the model", show=True)
+        model, tokenizer = _load(settings["start"], settings)
+        limit = context_length(unwrapped(model), tokenizer)
+        inputs, anchor_inputs = (
+            [
+                encode(
+                    tokenizer, limit, x.text, x.context if settings["knows_context"] else "", True
+                )
+                for x in part
+            ]
+            for part in (examples, anchors)
+        )
+        data = {"data": ([x.input_ids for x in inputs], labels.tolist())}
+        checkpoint = Checkpoint(
+            folder.checkpoint, model.to(device), settings, data, config.checkpoint_seconds
+        )
+        _fit(BatchedClassifier(model), inputs, labels, settings, checkpoint)
+    record = settings | {"examples": len(examples)}
+    if anchors:
+        good = [ACCEPTABLE, NEUTRAL] if settings["neutral_class"] else [ACCEPTABLE]
+        odds = good_log_odds(class_logits(model, anchor_inputs), good).numpy()
+        record["calibration"] = calibration(odds, [x.label != UNACCEPTABLE for x in anchors])
+    stage("Saving the model", show=True)
+    folder.finish(lambda draft: save_classifier(draft, model.cpu(), tokenizer, record), RECORD)
+
+
 @configured_by(ClassifierConfig)
 def train_classifier(config: ClassifierConfig) -> dict[str, float]:
     """Train a classifier of acceptable sentences, which `ClassifierReward(output_dir)` opens.
@@ -166,7 +210,7 @@ def train_classifier(config: ClassifierConfig) -> dict[str, float]:
 
     Raises:
         ValueError: a setting or a table cannot be used.
-        FileExistsError: `output_dir` is not empty.
+        FileExistsError: `output_dir` is not empty, and is not a run to resume.
 
     Example:
         ```python
@@ -175,7 +219,7 @@ def train_classifier(config: ClassifierConfig) -> dict[str, float]:
     """
     start = None if config.start is None else os.fspath(config.start)
     settings, schema, encoding = _record(config, start), config.schema, config.encoding
-    folder, device = Path(config.output_dir).resolve(), choose_device(config.device)
+    folder, device = JobFolder(Path(config.output_dir).resolve()), choose_device(config.device)
     examples = _read(config.data, schema, encoding)
     held_out: dict[str, list[Example]] = {}
     for number, source in enumerate(as_sources(config.eval_data), 1):
@@ -194,29 +238,12 @@ def train_classifier(config: ClassifierConfig) -> dict[str, float]:
     has_context = any(example.context for example in examples)
     settings["knows_context"] |= has_context
     settings["with_prompt"] = has_context if config.with_prompt is None else config.with_prompt
-    storage.claim_empty(folder)
+    require_room_for_epochs(settings["epochs"], len(examples))
+    with folder.claimed(config.resume):
+        _train_and_save(config, settings, examples, labels, anchors, folder)
 
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        torch.manual_seed(config.seed)
-        model, tokenizer = _load(start, settings)
-        limit = context_length(unwrapped(model), tokenizer)
-        inputs, anchor_inputs = (
-            [
-                encode(
-                    tokenizer, limit, x.text, x.context if settings["knows_context"] else "", True
-                )
-                for x in part
-            ]
-            for part in (examples, anchors)
-        )
-        _fit(BatchedClassifier(model.to(device)), inputs, labels, settings)
-    if anchors:
-        good = [ACCEPTABLE, NEUTRAL] if settings["neutral_class"] else [ACCEPTABLE]
-        odds = good_log_odds(class_logits(model, anchor_inputs), good).numpy()
-        settings["calibration"] = calibration(odds, [x.label != UNACCEPTABLE for x in anchors])
-    save_classifier(folder, model.cpu(), tokenizer, settings | {"examples": len(examples)})
-
-    saved = ClassifierReward(folder, device=device)
+    stage("Evaluating", show=bool(held_out))
+    saved = ClassifierReward(folder.path, device=device)
     return {
         name: judge_examples(saved, rows)["accuracy"]["value"] for name, rows in held_out.items()
     }

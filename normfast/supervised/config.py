@@ -24,6 +24,20 @@ ENCODER, LORA_RANK = "FacebookAI/roberta-base", 8
 _SCHEMA = "The tables' columns and label values."
 
 
+class Resuming(Config):
+    title = "Stopping and resuming"
+
+    checkpoint_seconds: float = setting(
+        "The time between checkpoints. Ctrl-C or an error also writes one.",
+        default=300.0,
+        minimum=0,
+    )
+    resume: bool = setting(
+        "Continue the run in `output_dir`, to the weights that it would have reached unbroken.",
+        default=False,
+    )
+
+
 class Finetuning(Config):
     title = "Fine-tuning"
 
@@ -59,7 +73,7 @@ class Finetuning(Config):
     seed: int = setting("Fixes the sample and its order.", default=0, minimum=0)
 
 
-class FinetuneConfig(ModelEnvironment, Finetuning):
+class FinetuneConfig(ModelEnvironment, Resuming, Finetuning):
     pass
 
 
@@ -132,7 +146,7 @@ class ClassifierTraining(Config):
     seed: int = setting("Fixes the initial head and the order of the data.", default=0, minimum=0)
 
 
-class ClassifierConfig(Environment, ClassifierTraining):
+class ClassifierConfig(Environment, Resuming, ClassifierTraining):
     pass
 
 
@@ -208,5 +222,5 @@ class FlowTraining(Config):
     epochs: int = setting("The passes over those pairs.", default=1, minimum=1)
 
 
-class FlowCriticConfig(Environment, FlowTraining, CriticCorpus):
+class FlowCriticConfig(Environment, Resuming, FlowTraining, CriticCorpus):
     pass

@@ -7,8 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 
 from normfast import storage
@@ -24,10 +22,12 @@ from normfast.decoding.sampling import sample_completions
 from normfast.generation.generate import generate
 from normfast.models.load import load_causal, name_of
 from normfast.models.tokens import opening_ids, without_opening
+from normfast.report.progress import stage, track
 from normfast.settings import configured_by
 from normfast.supervised import ranking
 from normfast.supervised.config import CriticsConfig
 from normfast.supervised.critic_weights import learn_weights
+from normfast.supervised.descent import require_room_for_epochs
 
 _ROWS, _HELD_OUT = 64, 500
 _TEMPERATURE = 0.5  # of distractors: pure samples seldom have the faults of searched text
@@ -45,7 +45,7 @@ class CriticTrainer:
 
     def __init__(self, model: Any, tokenizer: Any, rng: random.Random, show: bool) -> None:
         self._lm, self._rng = LanguageModel(model, tokenizer), rng
-        self.track = partial(track, console=Console(stderr=True), disable=not show)
+        self.track = partial(track, show=show)
         room = (self._lm.positions or 2**62) // 2
         self._longest = min(MAX_NEW_TOKENS, room)  # of a context, and of a continuation
 
@@ -145,6 +145,8 @@ def train_critics(config: CriticsConfig) -> Committee:
     texts, held_texts = split_corpus(
         config.corpus, config.eval_corpus, config.text_column, 2, rng, config.encoding
     )
+    require_room_for_epochs(config.epochs, len(texts))
+    stage("Loading the model", config.progress)
     model, tokenizer = load_causal(config.model, config.tokenizer, config.device)
     critics_by_name: dict[str, Any] = dict.fromkeys(names)
     if "entailment" in names:
@@ -191,5 +193,6 @@ def train_critics(config: CriticsConfig) -> Committee:
         "held_out_pairs": len(measured),
         "accuracy": accuracies,
     }
+    stage("Saving the committee", config.progress)
     committee.save(folder)
     return committee

@@ -16,9 +16,11 @@ from normfast.data.tables import as_sources, describe
 from normfast.decoding.language_model import LanguageModel, frozen
 from normfast.models.load import load_causal, name_of
 from normfast.models.save import rehearse_saving, save_model
+from normfast.report.progress import stage
 from normfast.settings import configured_by
+from normfast.supervised.checkpoint import Checkpoint, JobFolder
 from normfast.supervised.config import FinetuneConfig
-from normfast.supervised.descent import descend
+from normfast.supervised.descent import descend, require_room_for_epochs
 
 FORMAT_VERSION = 1
 RECORD = "finetune.json"
@@ -63,6 +65,50 @@ def _perplexity(lm: LanguageModel, sequences: Sequences, tokens: int) -> float |
     return torch.cat(losses).mean().double().exp().item() if losses else None
 
 
+def _fit(
+    lm: LanguageModel,
+    texts: Sequence[str],
+    held_out: Sequence[str],
+    config: FinetuneConfig,
+    folder: JobFolder,
+) -> dict[str, Any]:
+    """Train from wherever the run stopped, and return its part of the record."""
+    length, tokens = min(config.context, lm.positions or config.context), config.batch_tokens
+    sequences, rng = _cut(lm, texts, length, config.max_tokens), random.Random(config.seed)
+    measured = _cut(lm, held_out, length, None) if held_out else []
+    if not sequences:
+        raise ValueError("the corpus has no text of more than one token")
+    require_room_for_epochs(config.epochs, len(sequences))
+    epoch_orders = (rng.sample(sequences, len(sequences)) for _ in range(config.epochs))
+    batches = [batch for order in epoch_orders for batch in _batches(order, tokens)]
+
+    def losses(batch: Sequences) -> list[Tensor]:
+        """Divide by a fixed count, so that a short last batch moves the weights less."""
+        return [_losses(lm, batch, "sum") / tokens]
+
+    def perplexity() -> float | None:
+        stage("Evaluating", config.progress and bool(measured))
+        return _perplexity(lm, measured, tokens)
+
+    settings = config.values(
+        "mixture", "epochs", "context", "batch_tokens", "learning_rate", "seed"
+    )
+    inputs = {"corpus, max_tokens and tokenizer": sequences, "eval_corpus": measured}
+    checkpoint = Checkpoint(
+        folder.checkpoint, lm.model, settings, inputs, config.checkpoint_seconds
+    )
+    if not checkpoint.steps:
+        checkpoint.notes["before"] = perplexity()
+    descend(lm.model, losses, batches, config.learning_rate, config.progress, checkpoint)
+    both = {"before": checkpoint.notes["before"], "after": perplexity()}
+    return {
+        "tokens": sum(len(ids) - 1 for ids in sequences),
+        **settings,
+        "steps": len(batches),
+        "perplexity": both if measured else None,
+    }
+
+
 @configured_by(FinetuneConfig)
 def finetune(config: FinetuneConfig) -> dict[str, Any]:
     """Train all of a causal model's weights on a corpus, and save it for `from_pretrained`.
@@ -72,52 +118,38 @@ def finetune(config: FinetuneConfig) -> dict[str, Any]:
 
     Raises:
         ValueError: a setting, the corpus or the model cannot be used.
-        FileExistsError: `output_dir` is not empty.
+        FileExistsError: `output_dir` is not empty, and is not a run to resume.
 
     Example:
         ```python
         record = normfast.finetune("distilbert/distilgpt2", "stories.csv", "storyteller")
         ```
     """
-    folder, tokens = Path(config.output_dir).resolve(), config.batch_tokens
     reading = config.schema or Schema(), config.mixture, config.seed, config.encoding
     sources, others = as_sources(config.corpus), as_sources(config.eval_corpus)
     texts = read_corpus(sources, *reading)
     held_out = read_corpus(others, *reading) if others else []
     if not texts:
         raise ValueError("corpus is empty")
-    storage.claim_empty(folder)
 
-    model, tokenizer = load_causal(config.model, config.tokenizer, config.device)
-    rehearse_saving(model, tokenizer)
-    with frozen(model) as inner:
-        lm = LanguageModel(inner.requires_grad_(True), tokenizer)
-        length = min(config.context, lm.positions or config.context)
-        sequences, rng = _cut(lm, texts, length, config.max_tokens), random.Random(config.seed)
-        measured = _cut(lm, held_out, length, None) if held_out else []
-        if not sequences:
-            raise ValueError("the corpus has no text of more than one token")
-        epoch_orders = (rng.sample(sequences, len(sequences)) for _ in range(config.epochs))
-        batches = [batch for order in epoch_orders for batch in _batches(order, tokens)]
+    folder = JobFolder(Path(config.output_dir).resolve())
+    with folder.claimed(config.resume):
+        stage("Loading the model", config.progress)
+        model, tokenizer = load_causal(config.model, config.tokenizer, config.device)
+        rehearse_saving(model, tokenizer)
+        with frozen(model) as inner:
+            lm = LanguageModel(inner.requires_grad_(True), tokenizer)
+            record = {
+                "format_version": FORMAT_VERSION,
+                "model": name_of(model),
+                "corpus": list(map(describe, sources)),
+                **_fit(lm, texts, held_out, config, folder),
+            }
 
-        def loss(batch: Sequences) -> Tensor:
-            """Divide by a fixed count, so that a short last batch moves the weights less."""
-            return _losses(lm, batch, "sum") / tokens
+        def write(draft: Path) -> None:
+            save_model(draft, model, tokenizer)
+            storage.write_json(draft / RECORD, record)
 
-        before = _perplexity(lm, measured, tokens)
-        descend(inner, lambda batch: [loss(batch)], batches, config.learning_rate, config.progress)
-        after = _perplexity(lm, measured, tokens)
-
-    record = {
-        "format_version": FORMAT_VERSION,
-        "model": name_of(model),
-        "corpus": list(map(describe, sources)),
-        "tokens": sum(len(ids) - 1 for ids in sequences),
-        **config.values("mixture", "epochs", "context", "batch_tokens", "learning_rate", "seed"),
-        "steps": len(batches),
-        "perplexity": {"before": before, "after": after} if measured else None,
-    }
-    with storage.atomic(folder) as draft:
-        save_model(draft, model, tokenizer)
-        storage.write_json(draft / RECORD, record)
+        stage("Saving the model", config.progress)
+        folder.finish(write, RECORD)
     return record

@@ -59,6 +59,7 @@ def train_flow_critic(config: FlowCriticConfig) -> dict[str, Any]:
         schema=Schema(context_column="context"),
         lora_rank=0,
         **config.values("output_dir", "encoder", "epochs", "seed", "device"),
+        **config.values("checkpoint_seconds", "resume"),
     )
     critic = ClassifierReward(config.output_dir, device=config.device)
     held["score"] = critic(list(held["context"]), completions=list(held["text"]))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from normfast.arguments import require_choice
 from normfast.data.prompts import Prompts
-from normfast.evaluation.config import EVAL_SAMPLES, Reporting, Sampling
+from normfast.evaluation.config import EVAL_SAMPLES, Reporting, Sampling, SamplingOptions
 from normfast.settings import MODEL, YES_OR_NO, Config, Flag, fields, setting
 from normfast.shared_settings import A_PATH, FILES, MODEL_FLAG, Folder, ModelEnvironment
 from normfast.train.tracking import Trackers
@@ -314,7 +314,8 @@ class Run(Config):
         default=False,
     )
     report_to: Trackers | None = setting(
-        'Trackers of accelerate, such as "tensorboard", which logs under `output_dir`.',
+        'Trackers of accelerate, such as "tensorboard", which logs under `output_dir`, or "all" '
+        'or "none".',
         default=None,
         flag=Flag(list[str]),
     )
@@ -325,7 +326,7 @@ class Run(Config):
     )
 
 
-class TrainConfig(ModelEnvironment, Reporting, Run, Memory, Settings, Inputs):
+class TrainConfig(ModelEnvironment, Reporting, Run, Memory, SamplingOptions, Settings, Inputs):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.resume and self.output_dir is None:

@@ -1,9 +1,9 @@
 """`normfast.train`: load, train, evaluate, save and report."""
 
 import os
-from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,22 +14,25 @@ from normfast.decoding.seeds import prompt_indices
 from normfast.devices import choose_device
 from normfast.distributed import is_launched, joined
 from normfast.evaluation.comparison import Draws
+from normfast.evaluation.completer import stopping_settings
 from normfast.evaluation.instruments import load_instruments
+from normfast.interrupts import uninterrupted
 from normfast.models.load import load_causal, name_of
 from normfast.models.save import rehearse_saving
-from normfast.out_of_memory import ELSEWHERE, explain_out_of_memory
+from normfast.models.templates import fixed_time
+from normfast.out_of_memory import ELSEWHERE, explain_out_of_memory, require_room_to_sample
 from normfast.report import progress as bars
 from normfast.report.record import make_report
 from normfast.rewards.function import Rewards, listed
 from normfast.rewards.load import is_function
 from normfast.settings import configured_by
 from normfast.train.best import Selection
-from normfast.train.checkpoint import Checkpoint, StoredRun, stored_run
+from normfast.train.checkpoint import Checkpoint, Origin, StoredRun, stored_run
 from normfast.train.config import CLASSIFIER_KL_TARGET, Memory, Settings, TrainConfig
 from normfast.train.fit import fit
 from normfast.train.hub import push_to_hub
-from normfast.train.interrupts import uninterrupted
-from normfast.train.policy import borrow
+from normfast.train.policy import Policy, borrow
+from normfast.train.resumed import starting_model, with_first_judge
 from normfast.train.run_folder import RunFolder, fresh_name
 from normfast.train.tracking import find_trackers, tracking
 from normfast.train.trainer import Trainer
@@ -101,27 +104,36 @@ def _split(
     return split, dev
 
 
-def _resolved_settings(config: TrainConfig, stored: StoredRun | None) -> Settings:
+def _resolved_settings(
+    config: TrainConfig, stored: StoredRun | None, stopping: dict[str, Any]
+) -> Settings:
     """Return the settings with every default worked out, as a checkpoint stores them."""
     has_classifier = not all(map(is_function, listed(config.reward)))
     is_built_in = isinstance(config.objective, str)
     defaults = {
         "kl_target": CLASSIFIER_KL_TARGET if has_classifier else 0.0,
-        "hold_guards": stored.hold_guards if stored else has_classifier and is_built_in,
+        "hold_guards": stored.settings["hold_guards"] if stored else has_classifier and is_built_in,
         "learning_rate": config.peak_learning_rate,
     }
     return config.part(
-        Settings, **{k: v for k, v in defaults.items() if getattr(config, k) is None}
+        Settings, **stopping, **{k: v for k, v in defaults.items() if getattr(config, k) is None}
     )
 
 
-def _with_first_judge(reward: Any) -> Any:
-    """Return the rewards with "norms-v1" for each "norms"."""
-    if isinstance(reward, Mapping):
-        return {name: _with_first_judge(part) for name, part in reward.items()}
-    if isinstance(reward, list | tuple):
-        return list(map(_with_first_judge, reward))
-    return "norms-v1" if isinstance(reward, str) and reward == "norms" else reward
+def _origin(model: Any, stored: StoredRun | None, split: Split, folder: RunFolder) -> Origin:
+    if stored is None:
+        return Origin(name_of(model), datetime.now(), split.reserved)
+    return Origin(starting_model(name_of(model), stored, folder), stored.started, split.reserved)
+
+
+def _require_room(config: TrainConfig, policy: Policy, evaluated: int) -> None:
+    """Refuse now the numbers of samples that cannot fit, in a step or in the evaluation."""
+    vocab, device = policy.vocab, policy.model.device
+    step = config.values("prompts_per_step", "samples_per_prompt")
+    rows = config.prompts_per_step * config.samples_per_prompt
+    require_room_to_sample(step, rows, rows // policy.processes.size, vocab, device)
+    each = config.eval_samples
+    require_room_to_sample({"eval_samples": each}, 2 * evaluated * each, each, vocab, device)
 
 
 def _evaluate(
@@ -158,6 +170,7 @@ def _train_and_evaluate(
     split: Split,
     dev: list[Prompt],
     folder: RunFolder,
+    origin: Origin,
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """Check what could fail late, train, save and evaluate. Return the report and the samples."""
     policy, rewards, processes = trainer.policy, trainer.rewards, trainer.processes
@@ -165,21 +178,24 @@ def _train_and_evaluate(
     adapter = (new_adapter or model) if config.trainable == "lora" else None
     rewards.check(prompts=split.training, dev_prompts=dev, eval_prompts=split.evaluation)
     processes.on_main(lambda: rehearse_saving(model, tokenizer, adapter))
-    checkpoint = Checkpoint(trainer, folder.checkpoint, dev, split.reserved)
+    checkpoint = Checkpoint(trainer, folder.checkpoint, dev, origin)
     selection = Selection(trainer, dev) if config.keep_best else None
 
-    run: dict[str, Any] = {"model": name_of(model), "reward": rewards.name}
+    run: dict[str, Any] = {"model": origin.model, "reward": rewards.name}
     run |= {"prompts": len(split.training), "steps": config.steps, **trainer.settings.record()}
     trackers = find_trackers(config.report_to) if processes.is_main else []
     with tracking(trackers, folder.path / "logs", run, policy.model.device) as logs:
         callbacks = [*logs, config.callback] if config.callback else logs
         fit(trainer, checkpoint, folder, config, selection, callbacks)
+    if checkpoint.earlier_rewards:
+        run["earlier_rewards"] = ", then ".join(checkpoint.earlier_rewards)
     trainer.optimizer.state.clear()
     with uninterrupted():
         run |= {"kept_step": selection.take_best()} if selection else {}
         policy.weights.write_back()
 
     unevaluated = make_report(run, trainer.history, None, [])
+    bars.stage("Saving the model", config.progress and processes.is_main)
     processes.on_main(lambda: folder.save(model, adapter, tokenizer, unevaluated))
     summary, samples = _evaluate(config, trainer, split, folder)
     return make_report(run, trainer.history, summary, samples), samples
@@ -222,21 +238,33 @@ def train(config: TrainConfig) -> TrainResult:
         folder = RunFolder(processes.on_main(fresh_name) if path is None else Path(path))
         processes.on_main(lambda: stack.enter_context(folder.claimed(config.resume)))
         stored = processes.on_main(lambda: stored_run(folder.checkpoint))
-        settings, reward = _resolved_settings(config, stored), config.reward
-        if stored and stored.has_first_judge:
-            reward = _with_first_judge(reward)
+        has_first_judge = stored and stored.has_first_judge
+        reward = with_first_judge(config.reward) if has_first_judge else config.reward
         split, dev = _split(config, sets, stored.reserved_prompts if stored else None)
 
-        home = processes.device
-        if memory.copies(settings):  # only the copy goes to the device
+        home, show = processes.device, config.progress and processes.is_main
+        if memory.copies(config):  # only the copy goes to the device
             home = "cpu" if is_named else None
+        bars.stage("Loading the model", show)
         model, tokenizer = load_causal(config.model, config.tokenizer, home)
+        origin = processes.on_main(lambda: _origin(model, stored, split, folder))
+        stack.enter_context(fixed_time(origin.started))
+        prompts = [*split.training, *dev, *split.evaluation]
+        stopping = stopping_settings(
+            config, prompts, [(model, tokenizer)], stored.settings if stored else None
+        )
+        settings = _resolved_settings(config, stored, stopping)
         with borrow(model, tokenizer, settings, memory, processes) as policy:
-            policy.check([*split.training, *dev, *split.evaluation])
+            policy.check(prompts)
+            _require_room(config, policy, len(split.evaluation))
+            bars.stage("Loading the rewards", show)
             rewards = Rewards(reward, config.reward_weights, policy.model.device)
             instruments = load_instruments(config, reward, split.evaluation, policy.model.device)
             trainer = Trainer(policy, rewards, split.training, settings, instruments)
-            report, samples = _train_and_evaluate(config, model, trainer, split, dev, folder)
+            report, samples = _train_and_evaluate(
+                config, model, trainer, split, dev, folder, origin
+            )
+        bars.stage("Writing the report", show)
         processes.on_main(lambda: folder.write_results(report, samples))
     return TrainResult(
         model=model,

@@ -18,12 +18,12 @@ from normfast.decoding.packed_batch import PackedBatch
 from normfast.distributed import ALONE, ProcessGroup
 from normfast.evaluation.comparison import Judged, Side, judge
 from normfast.evaluation.completer import Completer
+from normfast.interrupts import uninterrupted
 from normfast.models.shallow_copy import replaced
 from normfast.out_of_memory import SCORING, explain_out_of_memory
 from normfast.rewards.function import Rewards
 from normfast.train import trainable
 from normfast.train.config import Memory, Settings
-from normfast.train.interrupts import uninterrupted
 from normfast.train.replays import Replays
 from normfast.train.rollouts import Rollouts
 from normfast.train.weights import DTYPES, CopiedWeights, Weights

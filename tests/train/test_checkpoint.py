@@ -10,21 +10,21 @@ import pytest
 import torch
 from safetensors import SafetensorError
 
-from normfast.train import checkpoint
+from normfast import tensor_file
 from tests import tiny
 
 KILLED = """
 import os, signal, sys
-from normfast.train import checkpoint
+from normfast import tensor_file
 from tests import tiny
 
-def save_and_die(tensors, path, metadata, save=checkpoint.save_file):
+def save_and_die(tensors, path, metadata, save=tensor_file.save_file):
     save(tensors, path, metadata)
     if '"step": 5' in metadata["normfast"]:
         os.truncate(path, 100)
         os.kill(os.getpid(), signal.SIGKILL)
 
-checkpoint.save_file = save_and_die
+tensor_file.save_file = save_and_die
 tiny.train(sys.argv[1], steps=6, checkpoint_every=5)
 """
 
@@ -95,7 +95,7 @@ def test_a_failed_write_keeps_the_last_checkpoint(tmp_path, monkeypatch, assert_
 
     tiny.train(tmp_path, steps=2)
     with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
-        patch.setattr(checkpoint, "save_file", full)
+        patch.setattr(tensor_file, "save_file", full)
         tiny.train(tmp_path, steps=4, resume=True)
     assert_resumes_exactly(tmp_path)
 
@@ -158,7 +158,7 @@ def test_a_damaged_checkpoint_is_named(tmp_path):
 
 
 def test_an_interrupted_checkpoint_is_written_again(tmp_path, monkeypatch):
-    save, steps = checkpoint.save_file, []
+    save, steps = tensor_file.save_file, []
 
     def interrupt_the_second(tensors, path, metadata):
         steps.append(len(json.loads(metadata["normfast"])["history"]))
@@ -166,7 +166,7 @@ def test_an_interrupted_checkpoint_is_written_again(tmp_path, monkeypatch):
             raise KeyboardInterrupt
         save(tensors, path, metadata)
 
-    monkeypatch.setattr(checkpoint, "save_file", interrupt_the_second)
+    monkeypatch.setattr(tensor_file, "save_file", interrupt_the_second)
     with pytest.raises(KeyboardInterrupt):
         tiny.train(tmp_path, steps=4)
     assert steps == [1, 4, 4]

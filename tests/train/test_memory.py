@@ -58,3 +58,12 @@ def test_an_overflow_in_fp16_is_tried_again_at_a_lower_scale(tmp_path, monkeypat
     monkeypatch.setattr(trainer, "_FP16_PEAKS", (1e9,))
     with pytest.raises(ValueError, match="precision='bf16'"):
         first_gradient_norm(tmp_path / "c", precision="fp16")
+
+
+@pytest.mark.parametrize(
+    "setting", ["prompts_per_step", "samples_per_prompt", "eval_samples", "lora_rank"]
+)
+def test_a_size_that_cannot_fit_is_refused_before_any_step(tmp_path, monkeypatch, setting):
+    monkeypatch.setattr(trainer.Trainer, "step", lambda _: pytest.fail("it went on to train"))
+    with pytest.raises(MemoryError, match=f"{setting}={10**12}.* needs at least"):
+        tiny.train(tmp_path, trainable="lora", **{setting: 10**12})

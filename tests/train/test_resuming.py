@@ -2,13 +2,19 @@
 
 import json
 import sys
+from datetime import datetime
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
 
 import peft
 import pytest
 import tokenizers
 import torch
 from safetensors.torch import load_file
+from transformers.utils import chat_template_utils
 
+from normfast.generation.chat import run_origins
 from tests import tiny
 
 CHECKPOINT = "checkpoint/state.safetensors"
@@ -75,6 +81,77 @@ def test_a_run_resumes_from_its_own_saved_model(tmp_path, trainable):
     assert resumed.report["history"][3]["reward"] == pytest.approx(
         tiny.train(tmp_path / "unbroken", **settings).report["history"][3]["reward"]
     )
+
+
+@pytest.mark.parametrize(
+    ("given", "trainable"), [("run", "all"), ("run/model", "last-block"), ("run/adapter", "lora")]
+)
+def test_a_run_resumed_from_its_own_model_still_names_its_start(tmp_path, given, trainable):
+    start, run = tiny.save_model(tmp_path / "start"), tmp_path / "run"
+    tiny.train(run, start, trainable=trainable, steps=1)
+    (run / "report.json").unlink()
+    tiny.train(run, tmp_path / given, trainable=trainable, steps=2, resume=True)
+    assert run_origins(run, None, None)[0] == str(start)
+
+
+def test_a_start_that_has_moved_is_named_where_it_is_now(tmp_path):
+    tiny.train(tmp_path / "run", tiny.save_model(tmp_path / "start"), steps=1)
+    moved = (tmp_path / "start").rename(tmp_path / "moved")
+    result = tiny.train(tmp_path / "run", moved, steps=2, resume=True)
+    assert result.report["run"]["model"] == str(moved)
+
+
+@pytest.mark.parametrize("text", ["", '{"format_version": 1, "ver', "[]"])
+def test_a_truncated_report_is_written_again(tmp_path, text):
+    report = tiny.train(tmp_path, steps=1).report
+    (tmp_path / "report.json").write_text(text)
+    tiny.train(tmp_path, steps=1, resume=True)
+    assert json.loads((tmp_path / "report.json").read_text()) == report
+
+
+def test_the_report_names_every_reward_that_the_run_has_had(tmp_path):
+    def length(prompts, completions):
+        return list(map(len, completions))
+
+    tiny.train(tmp_path, steps=1)
+    with pytest.warns(UserWarning, match="resuming with the reward length"):
+        tiny.train(tmp_path, steps=2, reward=length, resume=True)
+    run = tiny.train(tmp_path, steps=3, reward=length, resume=True).report["run"]
+    assert (run["reward"], run.get("earlier_rewards")) == ("length", "likes_e")
+
+
+def test_a_template_that_prints_the_date_resumes_on_another_day(tmp_path, monkeypatch):
+    def reward(prompts, completions):
+        return tiny.likes_e(prompts, [completion[0]["content"] for completion in completions])
+
+    def train(name, **settings):
+        model = tiny.model("llama", max_position_embeddings=512)
+        return tiny.train(tmp_path / name, model, reward=reward, **chat(template), **settings).model
+
+    def set_year(year):
+        class Clock(datetime):
+            now = classmethod(lambda _: datetime(year, 7, 26))
+
+        for module in (chat_template_utils, import_module("normfast.train.loop")):
+            monkeypatch.setattr(module, "datetime", Clock, raising=False)
+
+    template = (Path(find_spec("trl").origin).parent / "chat_templates/llama3_2.jinja").read_text()
+    set_year(2031)
+    unbroken = train("unbroken", steps=2)
+    train("run", steps=1)
+    set_year(2047)
+    assert tiny.same_weights(train("run", steps=2, resume=True), unbroken)
+    assert not tiny.same_weights(train("later", steps=2), unbroken)
+
+
+def test_a_chat_run_keeps_the_stop_and_length_that_it_was_stored_with(tmp_path):
+    def train(**settings):
+        settings |= {"prompts": tiny.chats(), "tokenizer": tiny.tokenizer(tiny.CHAT_TEMPLATE)}
+        return tiny.train(tmp_path, reward=lambda prompts, completions: [0] * 12, **settings)
+
+    train(steps=1, stop="sentence", max_new_tokens=5)
+    run = train(steps=2, max_new_tokens=None, resume=True).report["run"]
+    assert (run["stop"], run["max_new_tokens"]) == ("sentence", 5)
 
 
 @pytest.mark.parametrize("damage", ["zeros", "one bit", "the history"])
