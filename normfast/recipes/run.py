@@ -19,13 +19,15 @@ from normfast.data.text import read_text
 from normfast.devices import Device, choose_device
 from normfast.distributed import is_launched
 from normfast.evaluation.evaluate import evaluate
+from normfast.recipes.inputs import input_digests
 from normfast.settings import none_as_word
 from normfast.shared_settings import Folder
 from normfast.supervised.classifier import train_classifier
 from normfast.supervised.finetune import finetune
 from normfast.train.loop import train
+from normfast.train.run_folder import REPORT_FILES
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of a recipe, and of the record of a stage
 
 # Each kind of stage, and the file that it writes last.
 _KINDS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -94,29 +96,50 @@ def read_recipe(
         raise ValueError(f"{where}: {error}") from error
 
 
+def _require_same(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Refuse a stage that was begun on other arguments or files. A file may since be deleted."""
+    names = sorted({*stored, *wanted} - {"inputs"})
+    causes = [f"with another {x}" for x in names if stored.get(x) != wanted.get(x)]
+    digests = stored.get("inputs", {}).items()
+    causes += [f"before {x} changed" for x, old in digests if wanted["inputs"].get(x, old) != old]
+    if causes:
+        raise FileExistsError(
+            f"{folder} was made {causes[0]}: choose another output_dir, "
+            "or delete that folder and those of the stages that follow it"
+        )
+
+
+def _discard_damaged_report(folder: Path) -> None:
+    try:
+        read_report(folder)
+    except (ValueError, FileNotFoundError):
+        for name in REPORT_FILES:
+            (folder / name).unlink(missing_ok=True)
+
+
 def _run_stage(stage: Stage, work: Path, device: Device) -> None:
-    """Run a stage unless it is done. Its arguments are kept beside its folder, to identify it."""
+    """Run a stage unless it is done. A record beside its folder has its arguments and inputs."""
     (function, last), folder = _KINDS[stage.kind], work / stage.folder
-    note, arguments = folder.with_suffix(".json"), dict(stage.arguments)
-    wanted = {"format_version": FORMAT_VERSION, "run": stage.kind, **arguments}
-    begun = any(path.is_file() for path in folder.rglob("[!.]*"))
-    if begun and note.exists():
-        kept = storage.parse_versioned(note.read_text(encoding="utf-8"), FORMAT_VERSION, note)
-        if changed := [x for x in sorted({*kept, *wanted}) if kept.get(x) != wanted.get(x)]:
-            raise FileExistsError(
-                f"{folder} was made with another {changed[0]}: choose another output_dir, "
-                "or delete that folder and those of the stages that follow it"
-            )
-        if (folder / last).exists():
-            return
-    elif begun:
-        raise FileExistsError(f"{folder} was not made by a recipe: choose another output_dir")
-    storage.write_json(note, wanted)
+    path, arguments = folder.with_suffix(".json"), dict(stage.arguments)
+    record = {"format_version": FORMAT_VERSION, "run": stage.kind, **arguments}
+    record["inputs"], stored = input_digests(stage.kind, arguments), None
+    if begun := any(file.is_file() for file in folder.rglob("[!.]*")):
+        if not path.exists():
+            raise FileExistsError(f"{folder} was not made by a recipe: choose another output_dir")
+        stored = storage.parse_versioned(path.read_text(encoding="utf-8"), FORMAT_VERSION, path)
+        _require_same(folder, stored, record)
+        record["inputs"] |= stored.get("inputs", {})  # an earlier release stored none
+    if record != stored:
+        storage.write_json(path, record)
+    if stage.kind in ("train", "evaluate"):
+        _discard_damaged_report(folder)
+    if (folder / last).exists():
+        return
     if "schema" in arguments:
         arguments["schema"] = Schema(**arguments["schema"])
     for name in arguments.keys() & {"stop", "relevance_encoder"}:  # TOML has no None
         arguments[name] = none_as_word(arguments[name])
-    if stage.kind == "train":
+    if stage.kind in ("classifier", "finetune", "train"):
         arguments["resume"] = begun
     function(**({} if function is prepare else {"device": device}) | arguments, output_dir=folder)
 

@@ -80,3 +80,99 @@ def test_a_shipped_recipe_reads_only_what_it_has_made(path, full):
         assert all(any(f"{x}/".startswith(f"W/{folder}/") for folder in made) for x in inputs)
         made.append(stage.folder)
     assert len(set(made)) == len(made) > 1
+
+
+TWO_STAGES = """
+[[stage]]
+run = "finetune"
+into = "domain"
+model = "{data}/start"
+corpus = ["{data}/d.csv"]
+
+[[stage]]
+run = "evaluate"
+into = "result"
+before = "{data}/start"
+after = "{work}/domain"
+prompts = "{data}/prompts.txt"
+judge = "{data}/rewards.py:length"
+max_new_tokens = 2
+samples = 1
+"""
+LENGTH = "def length(prompts, completions):\n    return [len(x) for x in completions]\n"
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    data = tmp_path_factory.mktemp("first")
+    tiny.save_model(data / "start")
+    texts = {"d.csv": "text\na helps b.\n", "prompts.txt": "Ann\n", "rewards.py": LENGTH}
+    for name, text in (texts | {"r.toml": TWO_STAGES}).items():
+        (data / name).write_text(text)
+    normfast.run(data / "r.toml", data, data / "work")
+    return data, shutil.copytree(data, tmp_path_factory.mktemp("backup") / "data")
+
+
+@pytest.fixture
+def done(first_run):
+    """A data folder, with a recipe that has run."""
+    data, backup = first_run
+    shutil.rmtree(data)
+    return shutil.copytree(backup, data)
+
+
+def run_again(data):
+    return normfast.run(data / "r.toml", data, data / "work")
+
+
+@pytest.mark.parametrize(
+    ("file", "stage", "named"),
+    [
+        ("d.csv", "domain", "d.csv"),
+        ("prompts.txt", "result", "prompts.txt"),
+        ("rewards.py", "result", "rewards.py"),
+        ("start/config.json", "domain", "start"),
+        ("work/domain/config.json", "result", "domain"),
+    ],
+)
+def test_a_stage_whose_input_has_changed_is_refused(done, file, stage, named):
+    before = (done / file).read_text()
+    (done / file).write_text(before + "\n")
+    with pytest.raises(FileExistsError, match=f"{stage} was made before .*{named} changed"):
+        run_again(done)
+    (done / file).write_text(before)
+    (done / "start/README.md").write_text("A card is no input.")
+    assert run_again(done)
+
+
+def test_prepare_watches_its_own_data_set_alone(tmp_path):
+    (tmp_path / "sentiment").mkdir()
+    rows = [{"text": f"Review number {i} is here.", "label": i % 2} for i in range(40)]
+    for split in ("train", "test"):
+        tiny.write_jsonl(tmp_path / f"sentiment/{split}.jsonl", rows)
+    stage = 'run = "prepare"\ninto = "tables"\nname = "sentiment"\ndata = "{data}"'
+    (tmp_path / "r.toml").write_text(f"[[stage]]\n{stage}")
+    run_again(tmp_path)
+    (tmp_path / "plotto").mkdir()
+    (tmp_path / "plotto/plotto.txt").touch()
+    run_again(tmp_path)
+    tiny.write_jsonl(tmp_path / "sentiment/test.jsonl", rows[1:])
+    with pytest.raises(FileExistsError, match="sentiment changed"):
+        run_again(tmp_path)
+
+
+def test_a_stage_of_an_earlier_release_is_reused_and_watched_from_then_on(done):
+    record = json.loads((done / "work/domain.json").read_text())
+    record.pop("inputs", None)
+    (done / "work/domain.json").write_text(json.dumps(record))
+    made = (done / "work/domain/finetune.json").stat()
+    assert run_again(done) and (done / "work/domain/finetune.json").stat().st_ino == made.st_ino
+    (done / "d.csv").write_text("text\na robs b.\n")
+    with pytest.raises(FileExistsError, match=r"d\.csv changed"):
+        run_again(done)
+
+
+def test_a_stages_truncated_report_is_written_again(done):
+    whole = json.loads((done / "work/result/report.json").read_text())
+    (done / "work/result/report.json").write_text('{"format_version": 1, "ver')
+    assert run_again(done)["result"] == whole
