@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, UndefinedError
 
 from normfast.data.chats import Messages, message_text
 from normfast.data.prompts import Prompt
@@ -60,8 +60,10 @@ def _content_form(
         text = _apply(tokenizer, marked, form, arguments)
         return {role for role, mark in marks.items() if mark not in text}
 
-    roles = left_out(str)
-    return (_as_parts, left_out(_as_parts)) if "user" in roles else (str, roles)
+    with suppress(UndefinedError):  # such as from `content[0]["text"]`
+        if "user" not in (roles := left_out(str)):
+            return str, roles
+    return _as_parts, left_out(_as_parts)
 
 
 def conversation_text(tokenizer: Any, messages: Messages) -> str:
