@@ -1,23 +1,30 @@
 """The processes of one job. For a process alone, every exchange is a plain call."""
 
 import atexit
+import functools
+import gc
 import os
-import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
 from normfast.devices import Device, choose_device
 
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
 T = TypeVar("T")
 
 
 def is_launched() -> bool:
-    """Whether torchrun or accelerate started this process as one of several."""
+    """Whether this process is one of several, as torchrun or accelerate starts them."""
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_world_size() > 1
     return int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
@@ -28,6 +35,12 @@ class ProcessGroup:
     rank: int = 0
     size: int = 1
     device: Device = None
+    mesh: "DeviceMesh | None" = None  # what the processes exchange through, if they are several
+
+    @property
+    def _group(self) -> Any:
+        assert self.mesh is not None
+        return self.mesh.get_group()
 
     @property
     def is_main(self) -> bool:
@@ -44,7 +57,7 @@ class ProcessGroup:
     def gather(self, own: T) -> list[T]:
         everyone = [own] * self.size
         if self.size > 1:
-            distributed.all_gather_object(everyone, own)
+            distributed.all_gather_object(everyone, own, self._group)
         return everyone
 
     def any(self, flag: bool) -> bool:
@@ -55,13 +68,15 @@ class ProcessGroup:
     def sum(self, tensors: Iterable[Tensor]) -> None:
         """Replace each tensor, in place, by its sum over the processes."""
         if self.size > 1:
-            for work in [distributed.all_reduce(x, async_op=True) for x in tensors]:
+            for work in [
+                distributed.all_reduce(x, group=self._group, async_op=True) for x in tensors
+            ]:
                 work.wait()
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Overwrite `tensor` with the main process's values, and return it."""
         if self.size > 1:
-            distributed.broadcast(tensor, 0)
+            distributed.broadcast(tensor, 0, self._group)
         return tensor
 
     def on_main(self, work: Callable[[], T]) -> T:
@@ -81,37 +96,64 @@ class ProcessGroup:
 ALONE = ProcessGroup()
 
 
-def _leave() -> None:
-    """End the group, and let gloo's threads free their last tensors while Python still runs.
-
-    They need the GIL for that, and asking for it during the shutdown aborts the process. Nothing
-    waits for them if FSDP's mesh still refers to the group.
-    """
+def _end_job() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
-        time.sleep(0.5)
+
+
+def _end_group(world: weakref.ref[Any], mesh: "DeviceMesh") -> None:
+    """Free the mesh's group while Python still runs, which makes gloo join its threads.
+
+    A thread frees an exchange's tensors after the caller has moved on. It needs the GIL for that,
+    and asking for the GIL during Python's shutdown aborts the process. Only the group's destructor
+    waits for the threads, so every reference to the group has to go.
+    """
+    if distributed.is_initialized() and world() is distributed.group.WORLD:
+        distributed.destroy_process_group(mesh.get_group())
+    vars(mesh).clear()  # DTensor's caches never let go of a mesh
+    gc.collect()  # FSDP's state refers to the group, and to itself
+
+
+@functools.cache
+def _mesh(world: weakref.ref[Any], device_type: str) -> "DeviceMesh":
+    """Return a mesh over a new group of all the processes in `world`, the default group.
+
+    That one may have another back end, and can never be freed once a module of torch has taken it
+    as a default argument.
+    """
+    from torch.distributed.device_mesh import DeviceMesh
+
+    group = distributed.new_group(backend=distributed.get_default_backend_for_device(device_type))
+    mesh = DeviceMesh.from_group(group, device_type)
+    atexit.register(_end_group, world, mesh)
+    return mesh
 
 
 @contextmanager
 def joined(device: Device) -> Iterator[ProcessGroup]:
-    """Join the job that launched this process. Each process gets its own device of that kind."""
+    """Join the job that launched this process. Each process gets its own device of that kind.
+
+    The job is torch's. accelerate's state is not asked, since it keeps the answer of its first
+    caller, and a plain `Accelerator()` on a CPU takes each process for the only one.
+    """
     if not is_launched():
         yield ProcessGroup(device=device)
         return
-    from accelerate import PartialState
-
+    own = torch.device(choose_device(device).type)
+    if own.type != "cpu":
+        place = os.environ["LOCAL_RANK"] if "LOCAL_RANK" in os.environ else distributed.get_rank()
+        own = torch.device(own.type, int(place) % torch.accelerator.device_count())
+        torch.accelerator.set_device_index(own)
     if not distributed.is_initialized():
-        atexit.register(_leave)
-    on_cpu = choose_device(device).type == "cpu"
-    state = PartialState(cpu=on_cpu)
+        distributed.init_process_group(distributed.get_default_backend_for_device(own))
+        atexit.register(_end_job)
+    rank, size = distributed.get_rank(), distributed.get_world_size()
     try:
-        yield ProcessGroup(
-            state.process_index, state.num_processes, "cpu" if on_cpu else state.device
-        )
+        yield ProcessGroup(rank, size, own, _mesh(weakref.ref(distributed.group.WORLD), own.type))
     except RuntimeError as error:
         if not isinstance(error, distributed.DistError) and "gloo" not in str(error):
             raise
         raise ConnectionError(
-            f"process {state.process_index} has lost another process of the job, so it stops too. "
+            f"process {rank} has lost another process of the job, so it stops too. "
             "Start the job again with resume=True (--resume)"
         ) from error

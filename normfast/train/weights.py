@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.utils import get_total_norm
@@ -159,9 +158,8 @@ class CopiedWeights(Weights):
         model = adapters.deep_copy(source, copies)
         unwrap_copy(model, source)
         if self._shard:  # this moves a block at a time, so the device never holds them all
-            mesh = init_device_mesh(self._device.type, (self.processes.size,))
             for block in structure.find_blocks(model):
-                fully_shard(block, mesh=mesh, reshard_after_forward=True)
+                fully_shard(block, mesh=self.processes.mesh, reshard_after_forward=True)
         return model.to(self._device)
 
     def _master(self, name: str) -> Tensor:

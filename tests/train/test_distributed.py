@@ -1,5 +1,6 @@
 """Real processes on the CPU, over gloo, against one process alone."""
 
+import atexit
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from accelerate import Accelerator
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
@@ -72,8 +74,15 @@ def assert_same_run(folder, expected):
     assert (errors.abs() > 2e-6).double().mean() < 0.01
 
 
+def record_threads(path):
+    names = [x.read_text().strip() for x in Path("/proc/self/task").glob("*/comm")]
+    path.write_text(json.dumps(names))
+
+
 def work(folder):
     """What each launched process does."""
+    rank = os.environ["RANK"]
+    atexit.register(record_threads, folder / f"threads at exit {rank}")  # so that it runs last
     for name in RUNS:
         result = train(folder / name, name)
         saved = load_file(folder / name / "model/model.safetensors")
@@ -87,6 +96,13 @@ def work(folder):
         tiny.train(folder / "recurrent", architectures.model("mamba"), fsdp=True)
     with pytest.raises(ValueError, match="the same model"):
         tiny.train(folder / "odd", tiny.model(seed=int(os.environ["RANK"])), trainable="all")
+    record_threads(folder / f"threads at work {rank}")
+
+
+def work_after_an_accelerator(folder):
+    assert Accelerator().num_processes == 1  # on a CPU it does not join the job
+    result = train(folder, "plain", report_to="tensorboard")
+    assert result.is_main == (os.environ["RANK"] == "0")
 
 
 def work_until_killed(folder):
@@ -110,6 +126,26 @@ def shared(request, tmp_path_factory):
 @pytest.mark.parametrize("name", RUNS)
 def test_several_processes_make_the_run_that_one_does(shared, tmp_path, name):
     assert_same_run(shared / name, train(tmp_path, name, fsdp=False).output_dir)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names in /proc")
+def test_no_thread_of_gloo_outlives_the_job(shared):
+    """One that did could ask for the GIL during Python's shutdown, which aborts the process."""
+    for when, expected in (("work", True), ("exit", False)):
+        found = {"pt_gloo_runloop" in x.read_text() for x in shared.glob(f"threads at {when} *")}
+        assert found == {expected}
+
+
+@pytest.mark.full
+def test_an_accelerator_made_first_leaves_it_one_job(tmp_path):
+    launch(
+        TORCHRUN,
+        "-m",
+        "tests.train.test_distributed",
+        "work_after_an_accelerator",
+        tmp_path / "two",
+    )
+    assert_same_run(tmp_path / "two", train(tmp_path / "one", "plain").output_dir)
 
 
 def test_a_run_resumes_at_another_world_size(shared, tmp_path):
