@@ -56,9 +56,14 @@ class Traits(NamedTuple):
 
 
 def leave_one_out(values: Tensor, samples: int) -> Tensor:
-    """Subtract from each value the mean of its group's others. Equal values give exactly 0."""
+    """Subtract from each value the mean of its group's others. Equal values give exactly 0.
+
+    A NaN is in no mean, and gives 0. So does a value that has no others.
+    """
     groups = values.view(-1, samples)
-    return (groups[:, :, None] - groups[:, None, :]).sum(-1).flatten() / (samples - 1)
+    others = groups.isnan().logical_not().sum(1, keepdim=True) - 1
+    gaps = (groups[:, :, None] - groups[:, None, :]).nan_to_num().sum(-1)
+    return (gaps / others.clamp(min=1)).flatten()
 
 
 def _drift(history: History, name: str) -> tuple[float, float]:

@@ -60,13 +60,10 @@ def _held(
     if settings.hold_length:
         targets += holding.length_targets(rollouts.lengths, history)
     if rollouts.traits is not None:
-        worst, fluency = rollouts.worst(rewards), rollouts.fluency
+        worst = rollouts.worst(rollouts.fill_unscored(rewards, samples))
+        fluency = rollouts.fluency
         targets += holding.dodging_targets(rollouts.traits, worst, fluency, samples, history)
     return advantages + holding.bonus(advantages, samples, targets)
-
-
-def _filled_rewards(rollouts: Rollouts) -> Tensor:
-    return rollouts.fill_unscored(rollouts.sentence_rewards, rollouts.samples_per_prompt)
 
 
 def _clipped(ratios: Tensor, advantages: Tensor, settings: Settings) -> Tensor:
@@ -80,15 +77,20 @@ def rloo(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settin
     """Weigh tokens by REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024).
 
     A sentence's baseline is the mean, over its prompt's other samples, of their mean sentence.
+    As in TRL, a NaN reward gives no advantage, even from its KL, and is left out of the baselines.
     """
     samples, coefficient = settings.samples_per_prompt, _kl_coefficient(history, settings)
     scores = rewards - coefficient * rollouts.sentence_sums(rollouts.logprobs - rollouts.reference)
     floors = rollouts.worst(scores)  # means are taken from there, so that equals give exactly 0
-    above = scores - rollouts.per_sentence(floors)
-    means = floors + torch.segment_reduce(above, "mean", lengths=rollouts.sentence_counts)
+    above = (scores - rollouts.per_sentence(floors)).nan_to_num()
+    sums, counts = (
+        torch.segment_reduce(x, "sum", lengths=rollouts.sentence_counts)
+        for x in (above, scores.isfinite().double())
+    )
+    means = floors + sums / counts
     advantages = _held(holding.leave_one_out(means, samples), rollouts, rewards, history, settings)
     advantages = rollouts.per_sentence(advantages) + (scores - rollouts.per_sentence(means))
-    return rollouts.per_token_of_sentence(advantages / rollouts.token_counts.sum())
+    return rollouts.per_token_of_sentence(advantages.nan_to_num() / rollouts.token_counts.sum())
 
 
 def peng(rollouts: Rollouts, rewards: Tensor, history: History, settings: Settings) -> Tensor:
@@ -107,7 +109,7 @@ class Rloo:
     momentum = 0.5
 
     def loss(self, rollouts: Rollouts, logprobs: Tensor) -> Tensor:
-        weights = rloo(rollouts, _filled_rewards(rollouts), rollouts.history, self.settings)
+        weights = rloo(rollouts, rollouts.sentence_rewards, rollouts.history, self.settings)
         ratios = rollouts.per_token(rollouts.row_sums(logprobs.detach() - rollouts.logprobs).exp())
         is_clipped = _clipped(ratios, weights, self.settings) < ratios * weights
         return -((ratios * weights).masked_fill(is_clipped, 0) * logprobs).sum()
@@ -118,7 +120,7 @@ class Peng:
     settings: Settings
 
     def loss(self, rollouts: Rollouts, logprobs: Tensor) -> Tensor:
-        weights = peng(rollouts, _filled_rewards(rollouts), rollouts.history, self.settings)
+        weights = peng(rollouts, rollouts.sentence_rewards, rollouts.history, self.settings)
         return -(weights * logprobs).sum()
 
 
@@ -153,7 +155,7 @@ class Grpo:
         advantages = advantages.flatten().nan_to_num()
         if not settings.hold_guards:
             return advantages
-        return _held(advantages, rollouts, _filled_rewards(rollouts), rollouts.history, settings)
+        return _held(advantages, rollouts, rollouts.sentence_rewards, rollouts.history, settings)
 
     def _shares(self, rollouts: Rollouts) -> Tensor:
         """Return what each token of a row counts for in the loss, as [R]."""

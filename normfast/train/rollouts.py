@@ -106,7 +106,7 @@ class Rollouts(Completions):
         return list(values.split(self.sentence_counts.view(-1, samples).sum(1).tolist()))
 
     def fill_unscored(self, rewards: Tensor, samples: int) -> Tensor:
-        """Give each NaN among [S] rewards its prompt's mean, so that it has no advantage."""
+        """Give each NaN among [S] rewards its prompt's mean, or 0 if that has none."""
         groups = self._by_prompt(rewards, samples)
         return torch.cat([x.nan_to_num(x.nanmean().nan_to_num().item()) for x in groups])
 

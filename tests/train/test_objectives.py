@@ -59,6 +59,14 @@ def test_each_sentence_is_credited_by_itself():
     assert_close(weights, torch.tensor([0.4, -0.7, -0.7, -0.05, -0.05, -0.05, 0.55]) / 7)
 
 
+def test_a_sentence_with_no_reward_has_no_advantage_and_is_in_no_baseline():
+    batch = rollouts([2, 1, 1, 1, 1, 1], 0.5, sentences=[[1, 1], [1], [1], [1], [1], [1]])
+    settings = Settings(samples_per_prompt=3, kl_weight=0.2, hold_length=False)
+    rewards = torch.tensor([1, torch.nan, 0.25, torch.nan, 1, torch.nan, torch.nan]).double()
+    expected = torch.tensor([0.75, 0, -0.75, 0, 0, 0, 0]) / 7
+    assert_close(rloo(batch, rewards, [], settings), expected)
+
+
 def test_equal_sentences_get_no_credit_however_many_they_are():
     batch = rollouts([3, 7], sentences=[[1] * 3, [1] * 7])
     settings = Settings(samples_per_prompt=2)
