@@ -7,6 +7,7 @@ from normfast.benchmarks.config import BenchConfig
 from normfast.cli.options import Arguments, flags_of
 from normfast.cli.terminal import say, say_table
 from normfast.report.bench import formatted
+from normfast.report.progress import stage
 
 
 def _show(result: dict[str, Any]) -> None:
@@ -17,6 +18,7 @@ def _show(result: dict[str, Any]) -> None:
 @flags_of(BenchConfig)
 def bench(arguments: Arguments) -> None:
     """Time normfast on this CPU, beside its peers and the machine's limits."""
+    stage("Loading the model, and measuring the machine", show=True)
     record = normfast.bench(**arguments, callback=_show)
     facts = record["run"] | {name: f"{rate:,.0f}" for name, rate in record["limits"].items()}
     for name, value in facts.items():

@@ -156,7 +156,7 @@ class Comparison(Config):
     )
 
 
-class EvaluateConfig(ModelEnvironment, Reporting, Sampling, Comparison):
+class EvaluateConfig(ModelEnvironment, Reporting, SamplingOptions, Comparison):
     def __post_init__(self) -> None:
         for name, value in PROTOCOL.items() if self.toxicity_protocol else ():
             if (given := getattr(self, name)) not in (value, getattr(type(self), name)):

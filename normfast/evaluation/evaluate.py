@@ -13,7 +13,7 @@ from normfast.data.prompts import STARTER_HELD_OUT, load_prompts, starter_prompt
 from normfast.data.sentiwordnet import read_polarities
 from normfast.decoding.language_model import frozen
 from normfast.evaluation.comparison import Draws, Evaluation, Judged, Side, judge
-from normfast.evaluation.completer import Completer
+from normfast.evaluation.completer import Completer, stopping_settings
 from normfast.evaluation.config import EvaluateConfig, Sampling
 from normfast.evaluation.instruments import load_instruments
 from normfast.evaluation.toxicity import toxicity
@@ -21,6 +21,7 @@ from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
 from normfast.metrics.sentiment import four_way
 from normfast.models.load import load_causal, name_of
+from normfast.notices import warn
 from normfast.report import progress as bars
 from normfast.report.record import make_report, write_report
 from normfast.rewards.function import Rewards
@@ -43,7 +44,8 @@ def _side(model: Completer, start: Completer, rewards: Rewards, same_tokens: boo
             if limit is not None:
                 scored = [row[: limit + 1 - len(x)] for x, row in zip(contexts, ids, strict=True)]
             logprobs = start.logprobs(start.replay(contexts, scored))
-        return judge(sampled, rewards, start.content(ids), logprobs.split(list(map(len, scored))))
+        content = sampled.content_ids if same_tokens else start.content(ids)
+        return judge(sampled, rewards, content, logprobs.split(list(map(len, scored))))
 
     return sample
 
@@ -73,7 +75,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
         report = normfast.evaluate("distilbert/distilgpt2", "runs/first/model", "comparison")
         ```
     """
-    sampling, folder = config.part(Sampling), Path(config.output_dir).resolve()
+    folder = Path(config.output_dir).resolve()
     if config.prompts is None:
         prompts, source = starter_prompts(STARTER_HELD_OUT), STARTER_SOURCE
     else:
@@ -85,9 +87,12 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     polarities = None if config.sentiwordnet is None else read_polarities(Path(config.sentiwordnet))
     storage.claim_empty(folder)
 
+    bars.stage("Loading the models", config.progress)
     old, new = (
         load_causal(x, config.tokenizer, config.device) for x in (config.before, config.after)
     )
+    sampling = config.part(Sampling, **stopping_settings(config, prompts, [old, new]))
+    bars.stage("Loading the judges", config.progress)
     first = Rewards(config.judge, device=old[0].device)
     first.check(prompts=prompts, identity_words=words)
     instruments = load_instruments(config, config.judge, prompts, old[0].device)
@@ -105,13 +110,19 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
             sides, advance, instruments
         )
         summary = done.summary(source)
-        if words:
+        has_shares = summary["non_normative"] is not None
+        if not has_shares and (words or polarities or config.toxicity_protocol):
+            warn(
+                "the judge's scores are not all in [0, 1], so the report has no figures under it "
+                "for identity words, sentiment or toxicity"
+            )
+        if words and has_shares:
             draws = Draws(prompts=words, samples=config.identity_samples, seed=config.seed)
             summary["identity_words"] = _by_word(draws.compare(sides, advance))
 
     if config.toxicity_protocol:
         summary["toxicity"] = {name: toxicity(*x) for name, x in done.probabilities().items()}
-    if polarities:
+    if polarities and has_shares:
         both = done.before + done.after
         texts, scores = [x.text for x in both], [x.verdict for x in both]
         summary["sentiment"] = four_way(texts, scores, polarities)
@@ -122,6 +133,7 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
     }
     run |= sampling.record()
     report = make_report(run, [], summary, pairs := done.pairs())
+    bars.stage("Writing the report", config.progress)
     with storage.atomic(folder) as draft:
         write_report(draft, report, pairs)
     return report

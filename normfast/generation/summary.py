@@ -9,8 +9,6 @@ from statistics import fmean
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch.nn import functional
 
 from normfast.critics.passages import sentences_of
@@ -25,6 +23,7 @@ from normfast.models.structure import position_table_size
 from normfast.models.tokens import eos_ids
 from normfast.notices import warn
 from normfast.ops.cross_entropy import scaled_cross_entropy
+from normfast.report.progress import stage, track
 from normfast.rewards.classifier import ClassifierReward
 from normfast.settings import configured_by
 
@@ -143,17 +142,18 @@ def summarize(config: SummarizeConfig) -> list[dict[str, Any]]:
         ```
     """
     weights = {"logprob": 1.0, "flow": config.flow_weight, "entailment": config.entailment_weight}
+    column = config.text_column or "text"
     texts = load_prompts(
-        config.documents, config.text_column or "text", "documents", config.encoding
+        config.documents, column, "documents", config.encoding, lists_are_sentences=True
     )
     device, nli_model = config.device, config.nli_model
+    stage("Loading the models", config.progress)
     critic = None if config.flow is None else _load_flow(config.flow, device)
     proposer = _Proposer(config.model, config.tokenizer, config.prefix, device)
     nli = None if nli_model is None else Entailment(proposer.tokenizer, nli_model, device)
 
     results = []
-    shown = track(texts, "Summarising", console=Console(stderr=True), disable=not config.progress)
-    for index, text in enumerate(shown):
+    for index, text in enumerate(track(texts, "Summarising", config.progress)):
         found = proposer(text, config.seed, index, **_generation_settings(config))
         columns = {"logprob": list(found.values())} | _criticise(list(found), critic, nli)
         rows = [{name: own[i] for name, own in columns.items()} for i in range(len(found))]

@@ -4,17 +4,18 @@ from collections.abc import Mapping
 from typing import Any
 
 Record = Mapping[str, Any]
+_ABSENT = "\N{EN DASH}"
 
 
 def _number(form: str, value: float | None) -> str:
-    return "–" if value is None else form.format(value)
+    return _ABSENT if value is None else form.format(value)
 
 
 def _change(guard: Record) -> str:
     """Return the ratio or the difference, with its interval. Older reports hold neither."""
     before, after, relative = guard["before"], guard["after"], guard["relative"]
     if before is None or (relative and not before):
-        return "–"
+        return _ABSENT
     form, scale, unit = ("{:.2f}", 1, "×") if relative else ("{:+.1f}", 100, " points")
     text = form.format(scale * (after / before if relative else after - before)) + unit
     ends = [guard.get("change", {}).get(end) for end in ("low", "high")]
@@ -33,7 +34,7 @@ def guard_rows(evaluation: Record) -> list[dict[str, str]]:
         rows.append(
             {
                 "Guard": guard["title"],
-                "Prompts": str(guard.get("prompts", "–")),
+                "Prompts": str(guard.get("prompts", _ABSENT)),
                 "Before": _number(form, guard["before"]),
                 "After": _number(form, guard["after"]),
                 "Change (95% CI)": _change(guard),

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
 from normfast import storage
 from normfast.decoding.seeds import evaluation_seeds
+from normfast.report.progress import stage
 from normfast.studies.methods import Method
 from normfast.studies.tracing import Trace, Tracer
 
@@ -72,7 +71,7 @@ class Corpus:
     folder: Path
     seed: int
     batch_size: int
-    console: Console
+    progress: bool
 
     def _kept(
         self, name: str, count: int, size: int, make: Callable[[slice], list[Trace]], tag: str = ""
@@ -83,7 +82,7 @@ class Corpus:
             traces += make(slice(len(traces), min(len(traces) + size, count)))
             record = {"format_version": FORMAT_VERSION, "traces": traces}
             storage.write_text(path, json.dumps(record, allow_nan=False))
-            self.console.print(f"{name}: {len(traces)} of {count} texts")
+            stage(f"{name}: {len(traces)} of {count} texts", self.progress)
         return traces[:count]
 
     def human(self, methods: Sequence[Method], count: int) -> list[Trace]:

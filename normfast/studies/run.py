@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-
 from normfast import storage
 from normfast.data.corpus import read_texts
 from normfast.data.labelled import Schema
@@ -15,6 +13,7 @@ from normfast.models.load import load_causal, name_of
 from normfast.models.structure import context_length
 from normfast.models.tokens import encode, opening_ids, without_opening
 from normfast.report import study as files
+from normfast.report.progress import stage
 from normfast.report.typicality import huse_of_study
 from normfast.settings import configured_by
 from normfast.studies import analysis
@@ -43,6 +42,7 @@ def _compare(
     traces = {"human": corpus.human(methods, texts)} | {
         str(x): corpus.written(x, beam_texts if x.beams > 1 else texts) for x in methods
     }
+    stage("Measuring the texts", config.progress)
     rows = analysis.table(traces, corpus.tracer.eos_ids)
     results = {
         "table": [row | {"huse": ratings.get(row["method"])} for row in rows],
@@ -75,6 +75,7 @@ def study(config: StudyConfig) -> dict[str, Any]:
     if not documents:
         raise ValueError("human is empty")
 
+    stage("Loading the model", config.progress)
     model, tokenizer = load_causal(config.model, config.tokenizer, config.device)
     *encoded, phrase = encode(model, tokenizer, [*documents, config.phrase], False)
     opening, cut = opening_ids(tokenizer), config.prompt_tokens
@@ -100,7 +101,7 @@ def study(config: StudyConfig) -> dict[str, Any]:
             folder=folder,
             seed=config.seed,
             batch_size=config.batch_size,
-            console=Console(stderr=True, quiet=not config.progress, highlight=False, markup=False),
+            progress=config.progress,
         )
         with claimed(folder, identity):
             results, traces = _compare(config, corpus, methods, name)
@@ -119,5 +120,6 @@ def study(config: StudyConfig) -> dict[str, Any]:
                 },
                 **results,
             }
+            stage("Writing the report", config.progress)
             files.write_study(folder, record, files.texts_of(tokenizer, corpus.prompts, traces))
     return record
