@@ -70,6 +70,16 @@ class PromptLookup:
         pass
 
 
+class DraftBatch(NamedTuple):
+    batch: PackedBatch
+    vocab: int  # the draft model has embeddings for the ids below this
+
+
+def within(vocab: int, tokens: Sequence[int]) -> list[int]:
+    """Put 0 for each id that only the model has, whose head is padded more than its draft's."""
+    return [token if token < vocab else 0 for token in tokens]
+
+
 class DraftModel:
     """Proposes what a smaller model samples with the same seeds, and so by the same Gumbel race.
 
@@ -80,15 +90,16 @@ class DraftModel:
     acceptance: Sequence[float] = (0.35, 0.5, 0.65, 0.8, 0.93)
     _PROBABILITIES = (0.25, 0.45, 0.65, 0.85)  # of its token, between the levels of confidence
 
-    def __init__(self, start: Callable[[], PackedBatch], predict: Predict, cost: float) -> None:
+    def __init__(self, start: Callable[[], DraftBatch], predict: Predict, cost: float) -> None:
         self.cost, self._start, self._predict = cost, start, predict
         self._batch: PackedBatch | None = None
+        self._vocab = 0
         self._room: list[int] = []  # empty until it has been started
         self._live: list[int] | None = None
         self._read: dict[int, list[int]] = {}
 
     def _read_prompts(self) -> None:
-        batch = self._start()
+        batch, self._vocab = self._start()
         self._room = batch.room
         if min(self._room) >= 0:  # or else a prompt is too long for its position table
             batch.prefill()
@@ -102,7 +113,8 @@ class DraftModel:
         for row, line in lines.items():
             if len(line) <= self._room[row]:
                 kept = common_length(self._read.get(row, []), line[:-1])
-                edits[row], self._read[row] = Edit(kept, line[kept:]), line.copy()
+                edits[row] = Edit(kept, within(self._vocab, line[kept:]))
+                self._read[row] = line.copy()
         if self._batch is None or not edits:
             return {}
         logits = self._batch.edit(edits, every_token=False)

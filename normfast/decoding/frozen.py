@@ -1,6 +1,5 @@
 """What a frozen model keeps between calls."""
 
-import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,10 +18,13 @@ class _Kept:
 
 
 class Frozen:
-    """All is dropped once the model has visibly changed. A copy of the model starts with none."""
+    """The caches are cleared when a change of the model is detected. A copy starts with none.
+
+    It needs no lock: threads that find a change at once each start a cache, and one of those stays.
+    """
 
     def __init__(self, cache_bytes: int) -> None:
-        self.cache_bytes, self._lock = cache_bytes, threading.Lock()
+        self.cache_bytes = cache_bytes
         self._kept: _Kept | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,18 +40,16 @@ class Frozen:
         return kept
 
     def prefixes(self, model: Any) -> PrefixCache:
-        with self._lock:
-            return self._current(model).prefixes
+        return self._current(model).prefixes
 
     def prepare(self, model: Any, way: Way) -> tuple[Decoder, PrefixCache]:
         """Return the decoder and the prefix cache for a call in the packed or the native way."""
-        with self._lock:
-            kept = self._current(model)
-            if (decoder := kept.decoders.get(way.name)) is None:
-                decoder = Decoder(model, way)
-                if decoder.keep_graphs(is_frozen=True):
-                    kept.decoders[way.name] = decoder
-            return decoder, kept.prefixes
+        kept = self._current(model)
+        if (decoder := kept.decoders.get(way.name)) is None:
+            decoder = Decoder(model, way)
+            if decoder.keep_graphs(is_frozen=True):
+                decoder = kept.decoders.setdefault(way.name, decoder)
+        return decoder, kept.prefixes
 
 
 def prepare(model: Any, way: Way, frozen: Frozen | None) -> tuple[Decoder, PrefixCache | None]:

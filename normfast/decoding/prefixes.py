@@ -1,6 +1,8 @@
 """The keys and values that a frozen model keeps between calls, so that no prefix is read twice."""
 
+import os
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
@@ -33,6 +35,12 @@ class PrefixCache:
         self._budget, self._lock = budget, threading.Lock()
         self._nodes: OrderedDict[_Node, int] = OrderedDict()  # to their slots
         self._layers: list[States] = []
+        _caches.add(self)
+
+    def after_fork(self) -> None:
+        """Start afresh if a thread was at work on the tree, since the child has no such thread."""
+        if self._lock.locked():
+            self._lock, self._nodes, self._layers = threading.Lock(), OrderedDict(), []
 
     @property
     def nbytes(self) -> int:
@@ -105,3 +113,14 @@ class PrefixCache:
             size = min(2 * len(self._nodes), capacity)
             for index, layer in enumerate(self._layers):
                 self._layers[index] = tuple(extended(x, 0, size) for x in layer)
+
+
+_caches: weakref.WeakSet[PrefixCache] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for cache in _caches:
+        cache.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)

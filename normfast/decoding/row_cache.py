@@ -4,6 +4,7 @@ transformers keeps a layer's keys as one [rows, heads, length, dim] tensor, whic
 So here each row has its own run of slots, with room to grow, and that tensor is a view of them.
 """
 
+import os
 import threading
 from collections.abc import Sequence
 
@@ -18,6 +19,14 @@ from normfast.models import internals
 _FIRST_STEPS = 128  # the room that a call needs at its start
 _SPARE_SLOTS = 256  # the least room that a new buffer has beyond that
 _adopting = threading.Lock()  # of two threads with one tensor, the second must find it shared
+
+
+def _after_fork() -> None:
+    if _adopting.locked():  # by a thread that the child does not have
+        _adopting.release()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _view(slots: Tensor, rows: int, start: int, end: int) -> Tensor:

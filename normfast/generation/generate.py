@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from normfast.decoding.frozen import Frozen
 from normfast.hf.generate import POSITIONAL, CustomLoop, generate_on_custom_loop
 from normfast.hf.per_row import PerRow
 from normfast.hf.support import Unsupported
+from normfast.models.binding import PATCH, bind_on_access, decorated_methods
 from normfast.models.internals import uncompiled
 from normfast.notices import warn
 
@@ -28,18 +29,24 @@ class _PerRowUnsupported(ValueError):
 
 
 class FastGenerate:
-    """`model.generate` on normfast's loops. As an attribute, it is copied with its model."""
+    """A model's `generate` on normfast's loops.
 
-    frozen: Frozen | None = None
+    Args:
+        replaced: a `generate` that was set on the model itself, to which every call is handed.
+    """
 
-    def __init__(self, model: Any) -> None:
-        self.model, self.replaced = model, vars(model).get("generate")
+    def __init__(
+        self, model: Any, replaced: Callable[..., Any] | None, frozen: Frozen | None = None
+    ) -> None:
+        self.model, self.replaced, self.frozen = model, replaced, frozen
 
     @classmethod
     def of(cls, model: Any) -> "FastGenerate":
-        """Return the one that `patch` has put on the model, or a new one."""
-        patched = vars(model := uncompiled(model)).get("generate")
-        return patched if isinstance(patched, cls) else cls(model)
+        """Return what `model.generate` comes to once it is patched, under any decorators."""
+        model = uncompiled(model)
+        if (patch := Patch.of(model)) is not None:
+            return cls(model, patch.replaced, patch.frozen)
+        return cls(model, vars(model).get("generate"))
 
     @property
     def _own(self) -> Callable[..., Any]:
@@ -87,6 +94,36 @@ class FastGenerate:
         return self._own(*args, **kwargs)
 
 
+class Patch:
+    """What `patch` stores on a model: the function behind its `generate`, and its frozen state.
+
+    It has no reference to the model, and is copied with it.
+    """
+
+    def __init__(
+        self, kind: Any, replaced: Callable[..., Any] | None, frozen: Frozen | None = None
+    ) -> None:
+        update_wrapper(self, kind.generate, updated=())
+        self._kind, self.replaced, self.frozen = kind, replaced, frozen
+        bind_on_access(kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Patch, (self._kind, self.replaced, self.frozen)
+
+    def __call__(self, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if vars(model).get(PATCH) is self:
+            return FastGenerate(model, self.replaced, self.frozen)(*args, **kwargs)
+        # The model has been unpatched under a decorator, which still calls this.
+        return (self.replaced or partial(type(model).generate, model))(*args, **kwargs)
+
+    @staticmethod
+    def of(model: Any) -> "Patch | None":
+        """Return the patch that `model.generate` leads to, if it is in force."""
+        patch: Patch | None = vars(model).get(PATCH)
+        own = vars(model).get("generate")
+        return patch if own is None or patch in decorated_methods(own, model) else None
+
+
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Generate as `model.generate(*args, **kwargs)` does, on normfast's faster loop.
 
@@ -115,7 +152,9 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
         ids = normfast.generate(model, **inputs, do_sample=True, top_p=0.9, max_new_tokens=30)
         ```
     """
-    return FastGenerate.of(model)(*args, **kwargs)
+    model = uncompiled(model)
+    is_decorated = "generate" in vars(model) and Patch.of(model) is not None
+    return (model.generate if is_decorated else FastGenerate.of(model))(*args, **kwargs)
 
 
 def generate_seeded(model: Any, seed: int, first: int, input_ids: Tensor, **kwargs: Any) -> Any:

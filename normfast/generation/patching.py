@@ -5,7 +5,8 @@ from typing import TypeVar
 from normfast.arguments import require_integer
 from normfast.decoding.frozen import Frozen
 from normfast.decoding.prefixes import CACHE_BYTES
-from normfast.generation.generate import FastGenerate
+from normfast.generation.generate import Patch
+from normfast.models.binding import PATCH, decorated_methods
 from normfast.models.internals import uncompiled
 
 Model = TypeVar("Model")
@@ -16,10 +17,10 @@ def patch(model: Model, frozen: bool = False, cache_bytes: int = CACHE_BYTES) ->
 
     Args:
         model: a transformers model, which may be inside peft's or `torch.compile`'s wrapper.
-        frozen: a promise that the weights stay as they are. The model then keeps the keys and
+        frozen: say that the weights seldom change. The model then keeps the keys and
             values of recent prompts and answers, and does not read a known prefix again. They are
-            dropped by `unpatch`, by another `patch`, and by any change to the model's tensors or
-            adapters but a write through `.data`. On a GPU, so are its CUDA graphs.
+            dropped by `unpatch`, by another `patch`, and when the model's weights, adapters or
+            config change. Only a write through `.data` to a small part of a matrix can go unseen.
         cache_bytes: the most memory that a frozen model keeps them in. By default 1 GiB.
 
     Returns:
@@ -38,13 +39,17 @@ def patch(model: Model, frozen: bool = False, cache_bytes: int = CACHE_BYTES) ->
     if not hasattr(type(inner), "generate"):
         raise TypeError(f"{type(inner).__name__} has no generate; for a pipeline, patch its .model")
     require_integer("cache_bytes", cache_bytes, 0)
-    vars(inner)["generate"] = fast = FastGenerate.of(inner)
-    fast.frozen = Frozen(cache_bytes) if frozen else None
+    attributes = vars(inner)
+    # One that was taken off may still be under a decorator, and is then put back.
+    held = decorated_methods(attributes.get("generate"), inner)
+    found = Patch.of(inner) or next((x for x in held if isinstance(x, Patch)), None)
+    attributes[PATCH] = found = found or Patch(type(inner), attributes.pop("generate", None))
+    found.frozen = Frozen(cache_bytes) if frozen else None
     return model
 
 
 def unpatch(model: Model) -> Model:
-    """Undo `patch`, if it was done.
+    """Undo `patch`, if it was done. A decorator around `model.generate` stays in place.
 
     Args:
         model: what was given to `patch`.
@@ -53,9 +58,10 @@ def unpatch(model: Model) -> Model:
         The same model.
     """
     attributes = vars(uncompiled(model))
-    if isinstance(patched := attributes.get("generate"), FastGenerate):
-        del attributes["generate"]
+    if (patched := attributes.pop(PATCH, None)) is not None:
         patched.frozen = None
+        if getattr(attributes.get("generate"), "__func__", None) is patched:  # saved and put back
+            del attributes["generate"]
         if patched.replaced is not None:
-            attributes["generate"] = patched.replaced
+            attributes.setdefault("generate", patched.replaced)
     return model

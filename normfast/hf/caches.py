@@ -26,6 +26,30 @@ def unpackable_cache_reasons(model: Any, cache: Any, rows: int) -> Iterator[str]
             yield "the cache that was passed differs from the call in layers, rows, dtype or device"
 
 
+def forgets_sooner(cache: Any, windows: Sequence[float], longest: int) -> bool:
+    """Whether a layer would drop tokens that its mask lets through, as a stray `sliding_window` in
+    a Llama's config makes it do.
+    """
+    layers = zip(getattr(cache, "layers", ()), windows, strict=False)
+    return any(getattr(x, "sliding_window", longest) < min(window, longest) for x, window in layers)
+
+
+def forget_last_token(cache: Any) -> None:
+    """Crop the cache by a token. If it has lost what came before that token, empty it instead."""
+    length, layers = int(cache.get_seq_length()), getattr(cache, "layers", ())
+    if layers and all(
+        type(x) in _LAYERS and (not x.is_sliding or length < x.sliding_window) for x in layers
+    ):
+        cache.crop(-1)
+    else:
+        cache.reset()
+    if cache.get_seq_length() == length:
+        raise ValueError(
+            f"the {type(cache).__name__} holds the whole prompt and cannot be shortened: pass a "
+            "cache that lacks at least the prompt's last token"
+        )
+
+
 def history(cache: Any) -> list[States]:
     return [(layer.keys, layer.values) for layer in cache.layers if layer.get_seq_length()]
 

@@ -1,7 +1,7 @@
 """transformers' arguments for assisted decoding, on normfast's drafts."""
 
 from collections import defaultdict
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from normfast.arguments import require_integer
 from normfast.decoding.batch import Batch
-from normfast.decoding.drafters import DraftModel, PromptLookup
+from normfast.decoding.drafters import DraftBatch, DraftModel, PromptLookup, within
 from normfast.decoding.drafts import DraftedBatch
 from normfast.decoding.frozen import Frozen, prepare
 from normfast.decoding.packed_batch import PackedBatch, Prefill
@@ -23,10 +23,33 @@ from normfast.ops.sample import sample
 
 _MOST_TOKENS = 20  # transformers' default for a draft model
 _STEP_BYTES = 20_000_000  # as many as could be read in the time of a step's Python
+_MOST_PADDING = 1024  # spare rows of a head. Qwen2.5's differ by 128, and Pythia's by up to 384
 
 
-def _predict(job: Job, logits: Tensor, rows: Sequence[int], steps: Sequence[int]) -> list[int]:
+def _vocab(model: Any) -> int:
+    size: int = unwrapped(model).config.get_text_config().vocab_size
+    return size
+
+
+def shares_tokenizer(model: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether the `assistant_model` differs in its vocabulary by at most the padding of a head.
+
+    A wrong guess costs only speed, since drafts never change the text.
+    """
+    smaller, larger = sorted(map(_vocab, (model, arguments["assistant_model"])))
+    if (theirs := arguments.get("assistant_tokenizer")) is None:
+        return larger - smaller <= min(smaller, _MOST_PADDING)
+    # transformers asks for both tokenizers if the sizes differ, and refuses them otherwise.
+    if smaller == larger or (ours := arguments.get("tokenizer")) is None:
+        return False
+    return ours is theirs or bool(ours.get_vocab() == theirs.get_vocab())
+
+
+def _predict(
+    job: Job, vocab: int, logits: Tensor, rows: Sequence[int], steps: Sequence[int]
+) -> list[int]:
     """Sample as the loop will, but without its processors, which may keep state."""
+    logits = logits[:, :vocab]  # a draft model's head may be padded more than the model's
     logits = logits.to(job.seeds.device).nan_to_num()  # only the loop may raise an error
     settings: dict[str, Any] = job.truncation if job.config.do_sample else {"temperature": 0.0}
     places, tokens = defaultdict(list), job.seeds.new_empty(len(rows))
@@ -59,6 +82,7 @@ class Drafting:
         """Move it out of `generate`'s arguments, so that transformers prepares a plain call."""
         lookup = setting("prompt_lookup_num_tokens")
         assistant = arguments.pop("assistant_model", None)
+        arguments.pop("assistant_tokenizer", None)
         if lookup is not None:
             require_integer("prompt_lookup_num_tokens", lookup, 1)
             arguments["prompt_lookup_num_tokens"] = None
@@ -85,15 +109,15 @@ class Drafting:
         return None
 
     def start(self, model: Any, job: Job, inputs: CausalInputs, target: PackedBatch) -> Batch:
-        prompts, predict = inputs.known_tokens(), partial(_predict, job)
+        prompts, predict = inputs.known_tokens(), partial(_predict, job, _vocab(model))
         if (assistant := self.assistant) is None:
             return DraftedBatch(target, PromptLookup(prompts), predict, self.most)
 
-        def start() -> PackedBatch:
-            way = choose_way(assistant, inputs.longest)
+        def start() -> DraftBatch:
+            way, vocab = choose_way(assistant, inputs.longest), _vocab(assistant)
             decoder, prefixes = prepare(assistant, way, self.frozen)
-            cache = decoder.paged_cache(prompts, 1, inputs.new_tokens)
-            return decoder.start_on(cache, Prefill(prefixes=prefixes))
+            cache = decoder.paged_cache([within(vocab, x) for x in prompts], 1, inputs.new_tokens)
+            return DraftBatch(decoder.start_on(cache, Prefill(prefixes=prefixes)), vocab)
 
         cost = (weight_bytes(assistant) + _STEP_BYTES) / (weight_bytes(model) + _STEP_BYTES)
         return DraftedBatch(target, DraftModel(start, predict, cost), predict, self.most)

@@ -22,11 +22,12 @@ from normfast.decoding.general import GeneralBatch, PaddedRows
 from normfast.decoding.seq2seq import Seq2SeqBatch
 from normfast.hf import support
 from normfast.hf.drafting import Drafting
-from normfast.hf.inputs import CausalInputs, find_cache
+from normfast.hf.inputs import CausalInputs, find_cache, leave_a_token_to_read
 from normfast.hf.job import Job
 from normfast.hf.loops import run_beams, run_sampling
 from normfast.hf.per_row import PerRow
 from normfast.hf.processors import Processors
+from normfast.hf.rollback import rolled_back
 from normfast.models.structure import position_table_size
 from normfast.models.ways import Way, choose_way
 
@@ -95,6 +96,8 @@ class CustomLoop:
         config, ids = generation_config, input_ids.long()
         support.refuse(support.unsupported_mode_reasons(config))
         seeds, settings = self.per_row.expand(config, ids)
+        if self.passes_cache:
+            leave_a_token_to_read(model, config, ids, model_kwargs)
         plan, causal = self._plan(model, config, ids, model_kwargs)
         if self.dry_run:
             return plan
@@ -220,4 +223,5 @@ def generate_on_custom_loop(
         strategy=strategy,
         dry_run=dry_run,
     )
-    return own_generate(**_with_stop_strings(arguments, setting("stop_strings")))
+    with rolled_back(find_cache(arguments), always=dry_run):
+        return own_generate(**_with_stop_strings(arguments, setting("stop_strings")))

@@ -1,9 +1,11 @@
 """The inputs that transformers has prepared for a causal model, as the packed way reads them."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers.generation.utils import ALL_CACHE_NAMES
 
@@ -14,13 +16,41 @@ from normfast.decoding.prefixes import PrefixCache
 from normfast.decoding.row_cache import RowCache
 from normfast.hf import caches
 from normfast.models import internals
-from normfast.models.structure import sliding_window
+from normfast.models.attention_layers import mask_windows
+from normfast.models.families import family_of
 
 _CACHE_NAMES = (*ALL_CACHE_NAMES, "past_key_values", "cache_params")  # `generate` renames these
 
 
 def find_cache(inputs: Mapping[str, Any]) -> Any:
     return next((inputs[x] for x in _CACHE_NAMES if inputs.get(x) is not None), None)
+
+
+def leave_a_token_to_read(model: Any, config: Any, ids: Tensor, inputs: Mapping[str, Any]) -> None:
+    """Shorten a passed cache that holds the whole prompt, whose last logits are still needed.
+
+    transformers would read all of the prompt again, after the copy that is in the cache.
+    """
+    cache = inputs.get("cache", inputs.get("past_key_values"))
+    is_tuned = getattr(model.prepare_inputs_for_generation, "__self__", None) is not model
+    # An assistant's cache is managed by the model that it drafts for, and prompt tuning's has
+    # virtual tokens.
+    if not isinstance(cache, transformers.Cache) or config.is_assistant or is_tuned:
+        return
+    seq2seq = model.config.is_encoder_decoder
+    mask = inputs.get("decoder_attention_mask" if seq2seq else "attention_mask")
+    width = internals.dropped_mask_length(config) if mask is None else mask.shape[-1]
+    if not seq2seq and (embeddings := inputs.get("inputs_embeds")) is not None:
+        width = embeddings.shape[1]
+    elif width != ids.shape[1]:  # the ids are only those that follow the cache
+        return
+    if (past := int(cache.get_seq_length())) > width:
+        raise ValueError(
+            f"the cache holds {past} tokens, and the prompt has only {width}. Pass the whole text "
+            "so far, or crop the cache, or give an attention_mask that covers the cache too"
+        )
+    if past and past == width:
+        caches.forget_last_token(cache)
 
 
 def _unpadded(ids: Tensor, mask: Tensor) -> list[list[int]]:
@@ -71,6 +101,7 @@ class CausalInputs:
 
     def _reasons(self, model: Any) -> Iterator[str]:
         mask, past, (rows, given) = self.mask, self._past, self._shape
+        windows = mask_windows(model) if family_of(model).packed else []
         widths = {given} if self._embeddings is not None else {given, past + given}
         if not rows * given:
             yield "input_ids is empty"
@@ -78,8 +109,10 @@ class CausalInputs:
             yield "attention_mask does not fit the prompts"
         elif not mask[:, past:].any(1).all():
             yield "a row has no token that is neither masked nor in the cache"
-        elif (mask.long().diff() < 0).any() and self.longest > sliding_window(model):
+        elif (mask.long().diff() < 0).any() and self.longest > min(windows, default=math.inf):
             yield "attention_mask is not left padding, and a sliding window would count its gaps"
+        elif caches.forgets_sooner(self.cache, windows, self.longest):
+            yield "its cache has a shorter sliding window than its attention"
         elif self._embeddings is not None and self._embeddings.dtype != model.dtype:
             yield "inputs_embeds are not in the model's dtype"
         elif not self._has_usual_positions():

@@ -6,8 +6,10 @@ from typing import Any
 from transformers import GenerationMixin
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from normfast.hf.drafting import shares_tokenizer
 from normfast.models.adapters import unwrapped
-from normfast.models.internals import needs_synced_steps
+from normfast.models.internals import LOOP_METHODS, needs_synced_steps
+from normfast.models.library_code import is_from_a_library
 from normfast.ops import backend
 
 _MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
@@ -33,13 +35,17 @@ def unsupported_call_reasons(
         yield f"{type(inner).__name__} has a generate function of its own"
     if not backend.candidates(model.device):
         yield f"normfast has no kernels for {model.device.type}"
-    for name in ("custom_generate", "assistant_tokenizer"):
-        if arguments.get(name) is not None:
-            yield f"{name} was passed"
-    if (assistant := arguments.get("assistant_model")) is not None:
-        if len({x.config.get_text_config().vocab_size for x in (inner, assistant)}) > 1:
-            yield "the assistant_model has another vocabulary"
+    for name in LOOP_METHODS if isinstance(inner, GenerationMixin) else ():
+        if not is_from_a_library(getattr(inner, name)):
+            yield f"the model's {name} has been replaced"
+    if arguments.get("custom_generate") is not None:
+        yield "custom_generate was passed"
+    if arguments.get("assistant_model") is not None:
+        if not shares_tokenizer(inner, arguments):
+            yield "the assistant_model has another vocabulary, or assistant_tokenizer was passed"
         yield from (f"{name} is set" for name in _OTHER_DRAFTS if setting(name))
+    elif arguments.get("assistant_tokenizer") is not None:
+        yield "assistant_tokenizer was passed"
     if needs_synced_steps(inner, arguments.get("synced_gpus")):
         yield "synced_gpus is set, or is implied by DeepSpeed ZeRO-3 or FSDP"
     for name in filter(setting, _SETTINGS):

@@ -13,9 +13,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import GenerationMixin
 
+from normfast.models.binding import PATCH
+
 __all__ = ["TorchDispatchMode", "tree_leaves"]
 
 COPYING_OPS = ("to", "_to_copy", "copy_")  # the ATen ops that move data between devices
+# The methods that make the inputs of a step of `generate`, and its two loops.
+STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation", "_prefill")
+LOOP_METHODS = ("_sample", "_beam_search")
 _HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _OWN_HOOKS = [f"_{kind}" for kind in _HOOKS]
 
@@ -28,6 +33,15 @@ def hooks(module: nn.Module) -> list[Callable[..., Any]]:
 
 def has_global_hooks() -> bool:
     return any(getattr(nn.modules.module, f"_global_{kind}") for kind in _HOOKS)
+
+
+def modules(model: nn.Module) -> list[Any]:
+    """Return all the modules by their depth, with any repeats, faster than `model.modules` does."""
+    found: list[Any] = [model]
+    for module in found:
+        if children := module._modules:
+            found += [x for x in children.values() if x is not None]
+    return found
 
 
 def own_tensors(module: nn.Module) -> list[Tensor]:
@@ -62,6 +76,7 @@ def copy_module(module: nn.Module, copy_child: Callable[[nn.Module], nn.Module])
     state["_buffers"] = module._buffers.copy()  # a rotary embedding may replace its own
     state["_forward_hooks"] = module._forward_hooks.copy()  # transformers adds its own on demand
     state.pop("_compiled_call_impl", None)  # it is bound to the original
+    state.pop(PATCH, None)  # what a frozen model keeps is its own
     return copy
 
 

@@ -1,18 +1,21 @@
 """A shallow copy of a model: its own weights under faster layers, with the model left untouched."""
 
 import copy
+import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
-from normfast.models import adapters, internals
+from normfast.models import adapters, internals, rotary
 from normfast.models.modifications import is_unmodified, modification
 from normfast.models.wrappers import unwrap_copy
 from normfast.ops.linear import linear, lora_linear
@@ -64,6 +67,19 @@ def _near_positions(
     return bias
 
 
+def _weakly(
+    method: Callable[..., Tensor], module: Callable[[], Any], /, *args: Any, **kwargs: Any
+) -> Tensor:
+    """Call a method that is stored on its own module, with no cycle to keep the weights alive."""
+    return method(module(), *args, **kwargs)
+
+
+@torch.inference_mode(False)  # a later call may run outside that mode
+def _own_buffers(module: nn.Module) -> None:
+    for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+        setattr(module, name, buffer.clone())
+
+
 _DEBERTA = "transformers.models.deberta_v2.modeling_deberta_v2.DisentangledSelfAttention"
 _FASTER: dict[type, Callable[..., Tensor]] = {
     nn.Linear: _linear,
@@ -99,12 +115,18 @@ def shallow_copy(model: nn.Module, attention: str | None = None) -> Any:
         if is_unmodified(module, *_FASTER):
             state["forward"] = partial(_FASTER[kind], module)
         elif _is_plain_lora(module):
-            state["forward"] = partial(_lora, double)
-        elif f"{kind.__module__}.{kind.__name__}" == _DEBERTA:
-            state["disentangled_attention_bias"] = partial(_near_positions, double)
+            state["forward"] = partial(_weakly, _lora, weakref.ref(double))
+        elif f"{kind.__module__}.{kind.__name__}" == _DEBERTA and modification(module) is None:
+            bias = partial(_weakly, _near_positions, weakref.ref(double))
+            state["disentangled_attention_bias"] = bias
+        elif rotary.length_limit(module) < math.inf:
+            _own_buffers(double)
         return copies[module]
 
-    return clone(model)
+    try:
+        return clone(model)
+    finally:  # `clone` refers to itself, so it lives until the garbage collector runs
+        copies.clear()
 
 
 @contextmanager

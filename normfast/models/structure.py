@@ -1,13 +1,13 @@
 """The parts of a model: its blocks, its head, and its limits on length."""
 
-import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from normfast.models import internals
+from normfast.models import internals, rotary
+from normfast.models.attention_layers import declares_bidirectional_attention
 from normfast.models.families import family_of
 from normfast.models.modifications import is_unmodified, keeps_its_architecture
 from normfast.models.quantized_layers import QuantizedLinear
@@ -61,22 +61,7 @@ def position_table_size(model: Any) -> int | None:
 
 def fixed_rotation_length(model: Any) -> float:
     """Return the length past which longrope or dynamic scaling changes every token's rotation."""
-    config = text_config(model)
-    given = getattr(config, "rope_parameters", None) or {}
-    limits = [math.inf]
-    for rope in [given, *(x for x in given.values() if isinstance(x, dict))]:  # by type of layer
-        if rope.get("rope_type") == "longrope":
-            limits.append(rope.get("original_max_position_embeddings", 0))
-        elif "dynamic" in str(rope.get("rope_type")):
-            limits.append(config.max_position_embeddings)
-    return min(limits)
-
-
-def sliding_window(model: Any) -> float:
-    """Return the window of any layers that have one, or infinity."""
-    config = text_config(model)
-    is_used = getattr(config, "use_sliding_window", True)
-    return (getattr(config, "sliding_window", None) if is_used else None) or math.inf
+    return min(map(rotary.length_limit, internals.modules(model)))
 
 
 def weight_bytes(model: Any) -> int:
@@ -88,17 +73,6 @@ def weight_bytes(model: Any) -> int:
         elif not isinstance(module, nn.Embedding):
             total += sum(x.nbytes for x in internals.own_tensors(module))
     return total
-
-
-def declares_bidirectional_attention(config: Any) -> bool:
-    is_causal = getattr(config, "is_causal", True)
-    return not is_causal or bool(getattr(config, "use_bidirectional_attention", False))
-
-
-def hides_its_window(config: Any) -> bool:
-    """Whether only the mask has a sliding window. normfast's attention takes no mask."""
-    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ())
-    return slides and not getattr(config, "use_sliding_window", True)
 
 
 def takes_left_padding(model: Any) -> bool:

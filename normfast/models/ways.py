@@ -11,6 +11,7 @@ import torch
 from transformers import AttentionInterface
 
 from normfast.models import structure
+from normfast.models.attention_layers import reasons_for_a_mask
 from normfast.models.families import family_of
 from normfast.models.modifications import has_active_dropout, modifications
 from normfast.models.native import NativeModel, NotNative
@@ -21,7 +22,7 @@ from normfast.ops.library import FLOATS
 # normfast's attention applies the first four. The others have no effect on a packed model.
 _KNOWN_ARGUMENTS = {"scaling", "sliding_window", "softcap", "position_bias"} | {
     *("dropout", "position_ids", "use_cache", "output_attentions", "output_hidden_states"),
-    *("output_router_logits", "return_dict", "cache_position", "attention_mask"),
+    *("output_router_logits", "return_dict", "cache_position", "attention_mask", "is_causal"),
 }
 _LANGUAGE_MODELS = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "MTModel")
 
@@ -76,10 +77,8 @@ def _reasons_against_packing(model: Any, longest: int) -> Iterator[str]:
     config, name = model.config, type(model).__name__
     if not (family_of(model).packed and name.endswith(_LANGUAGE_MODELS)):
         yield f"normfast's attention does not serve {name}, of the type {config.model_type}"
-    elif structure.declares_bidirectional_attention(config):
-        yield "the model's attention is not causal"
-    elif structure.hides_its_window(config):
-        yield "its layer_types ask for a sliding window that its attention layers are not told of"
+    else:
+        yield from reasons_for_a_mask(model)
     if model.dtype not in FLOATS:
         yield f"normfast has no kernels for {model.dtype}"
     if has_active_dropout(model):

@@ -1,20 +1,24 @@
 """`patch(model, frozen=True)`."""
 
 import copy
+import multiprocessing
 import pickle
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
 import torch
+from peft.utils.hotswap import hotswap_adapter
 from torch.nn.functional import pad
 from torch.testing import assert_close
 
 import normfast
-from normfast.decoding import prefixes
+from normfast.decoding import prefixes, row_cache
 from tests import tiny
 from tests.hf.compare import CAUSAL, prompts, small
+from tests.models.test_ways import longrope
 
 ENDLESS = {"max_new_tokens": 4, "eos_token_id": None}
 SYSTEM = torch.arange(3, 23)[None]
@@ -94,6 +98,123 @@ def test_a_change_drops_what_was_kept(tokens_fed, change):
     assert [read(model, tokens_fed) for _ in range(2)] == [20, 1]
     CHANGES[change](model)
     assert read(model, tokens_fed) == 20
+
+
+def fused_step(model, _):
+    model(input_ids=SYSTEM, labels=SYSTEM).loss.backward()
+    torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], 0.1, fused=True).step()
+
+
+def fused_step_on_one_value(model, _):
+    weight = keys(model).weight.requires_grad_()
+    weight.grad = torch.zeros_like(weight)
+    weight.grad[3, 7] = 1
+    torch.optim.SGD([weight], 2.0, fused=True).step()
+
+
+def hotswap(model, folder):
+    model.save_pretrained(folder, selected_adapters=["other"])
+    hotswap_adapter(model, folder / "other", "default", torch_device="cpu")
+
+
+def block(model):
+    return model.get_base_model().model.layers[0]
+
+
+UNCOUNTED = {
+    "fused step": fused_step,
+    "fused step on one value": fused_step_on_one_value,
+    "hotswap": hotswap,
+    "data": lambda model, _: keys(model).weight.data.mul_(2),
+    "a head's rows": lambda model, _: keys(model).weight.data[8:].zero_(),
+    "a head's columns": lambda model, _: block(model).self_attn.o_proj.weight.data[:, 8:16].zero_(),
+    "an embedding": lambda model, _: model.get_input_embeddings().weight.data[7].neg_(),
+    "a value of a norm": lambda model, _: block(model).input_layernorm.weight.data[5].add_(3),
+    "a buffer": lambda model, _: model.get_base_model().model.rotary_emb.inv_freq.data.mul_(2),
+    "a module's setting": lambda model, _: setattr(block(model).self_attn, "scaling", 2.0),
+    "a transposition": lambda model, _: setattr(
+        weight := block(model).self_attn.o_proj.weight, "data", weight.data.T
+    ),
+}
+
+
+@pytest.mark.parametrize("change", UNCOUNTED)
+def test_a_change_that_torch_does_not_count_is_seen(tokens_fed, tmp_path, change):
+    model = frozen(with_lora())
+    assert [read(model, tokens_fed) for _ in range(2)] == [20, 1]
+    UNCOUNTED[change](model, tmp_path)
+    assert [read(model, tokens_fed) for _ in range(2)] == [20, 1]
+
+
+def test_a_change_of_config_is_seen(tokens_fed):
+    model = frozen(small("mistral"))
+    read(model, tokens_fed)
+    model.config.sliding_window = 2
+    assert [read(model, tokens_fed) for _ in range(2)] == [20, 1]
+
+
+def test_a_change_to_a_quantized_weight_is_seen(tokens_fed):
+    model = frozen(normfast.quantize(small("llama", hidden_size=64, intermediate_size=64)))
+    model.generate(SYSTEM, **ENDLESS)
+    model.model.layers[0].mlp.down_proj.weight.scales.data.mul_(3)
+    tokens_fed.clear()
+    assert_close(model.generate(SYSTEM, **ENDLESS), frozen(model).generate(SYSTEM, **ENDLESS))
+    assert tokens_fed[0] == 20
+
+
+def test_training_another_model_drops_nothing(tokens_fed):
+    model = frozen(small("llama"))
+    read(model, tokens_fed)
+    fused_step(small("llama"), None)
+    assert read(model, tokens_fed) == 1
+
+
+def test_longrope_reads_a_prefix_once_even_after_a_long_call(either_way, tokens_fed):
+    model = frozen(longrope())
+    assert [read(model, tokens_fed, SYSTEM[:, :6]) for _ in range(2)] == [6, 1]
+    frequencies = model.model.rotary_emb.inv_freq.clone()
+    long = model.generate(SYSTEM, **ENDLESS)
+    assert torch.equal(model.model.rotary_emb.inv_freq, frequencies)  # which threads share
+    assert_close(long, plain(model))
+    assert read(model, tokens_fed, SYSTEM[:, :6]) == 1
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (normfast.decoding.frozen, "fingerprint"),
+        (prefixes, "_copy"),
+        (row_cache.RowCache, "_adopt"),
+    ],
+)
+def test_a_child_generates_after_a_fork_in_the_middle_of_another_threads_call(
+    monkeypatch, owner, name
+):
+    model, function = frozen(small("llama")), getattr(owner, name)
+    expected, entered, forked = plain(model), threading.Event(), threading.Event()
+
+    def pause(*args):
+        if not entered.is_set():
+            entered.set()
+            forked.wait()
+        return function(*args)
+
+    def answer():
+        result = model.generate(SYSTEM, **ENDLESS, return_dict_in_generate=True)
+        assert_close(result.sequences, expected)
+
+    monkeypatch.setattr(owner, name, pause)
+    child = multiprocessing.get_context("fork").Process(target=answer)
+    with ThreadPoolExecutor(1) as pool:
+        call = pool.submit(answer)
+        entered.wait(60)
+        child.start()
+        forked.set()
+        call.result()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
 
 
 def test_autocast_and_inference_mode(tokens_fed):

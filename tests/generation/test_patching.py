@@ -1,4 +1,8 @@
 import copy
+import functools
+import gc
+import inspect
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -101,3 +105,78 @@ def test_threads_may_share_a_model():
 def test_inference_mode():
     with torch.inference_mode():
         assert checked(normfast.patch(tiny.model()))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("architecture", ["llama", "cohere", "lora"])
+def test_del_frees_the_weights_at_once(architecture, frozen):
+    model = tiny.model("llama" if architecture == "lora" else architecture)
+    if architecture == "lora":
+        model.add_adapter(LoraConfig())
+    gc.collect()
+    gc.disable()
+    try:
+        normfast.patch(model, frozen=frozen).generate(IDS, **SEARCH)
+        weights = [weakref.ref(x) for x in model.parameters()]
+        del model
+        assert not [x for x in weights if x() is not None]
+    finally:
+        gc.enable()
+
+
+def test_it_is_a_method_with_transformers_signature_that_keeps_its_model():
+    plain, generate = tiny.model(), normfast.patch(tiny.model()).generate
+    assert inspect.signature(generate) == inspect.signature(plain.generate)
+    assert (generate.__name__, generate.__doc__) == ("generate", plain.generate.__doc__)
+    assert is_fast(generate.__self__) and not is_fast(plain)
+    assert_close(generate(IDS, **SEARCH), plain.generate(IDS, **SEARCH))
+
+
+def test_a_shallow_copy_generates_with_its_own_modules():
+    model = normfast.patch(tiny.model())
+    double = copy.copy(model)
+    double._modules = tiny.model(seed=1)._modules
+    assert is_fast(double) and checked(double) != checked(model)
+
+
+def test_a_subclass_may_call_the_generate_of_a_class_that_has_been_patched():
+    class Mine(transformers.GPT2LMHeadModel):
+        def generate(self, *args, **kwargs):
+            return super().generate(*args, **kwargs)[:1]
+
+    model = normfast.patch(Mine(normfast.patch(tiny.model()).config).eval())
+    with pytest.warns(normfast.FallbackWarning, match="generate function of its own"):
+        assert len(checked(model)) == 1
+
+
+@pytest.mark.filterwarnings("error::normfast.FallbackWarning")
+@pytest.mark.parametrize("kind", ["wraps", "closure", "partial"])
+def test_a_decorator_around_it_stays_through_explain_unpatch_and_patch(kind):
+    model, calls = normfast.patch(tiny.model()), []
+    inner = model.generate
+
+    def counted(generate, *args, **kwargs):
+        calls.append(None)
+        return generate(*args, **kwargs)
+
+    def closure(*args, **kwargs):
+        return counted(inner, *args, **kwargs)
+
+    decorator = functools.partial(counted, inner) if kind == "partial" else closure
+    model.generate = functools.wraps(inner)(decorator) if kind == "wraps" else decorator
+    assert normfast.explain(model).way == "native" and not calls
+    assert normfast.generate(model, IDS, **SEARCH).tolist() == checked(model) and len(calls) == 2
+    assert not is_fast(normfast.unpatch(model)) and model.generate is decorator and checked(model)
+    assert is_fast(normfast.patch(model)) and model.generate is decorator
+
+
+def test_a_generate_of_the_models_own_is_called_and_put_back():
+    def own(*_, **__):
+        return "mine"
+
+    model = normfast.patch(tiny.model())
+    model.generate = own
+    assert normfast.explain(model).way == "transformers"
+    with pytest.warns(normfast.FallbackWarning, match="generate function of its own"):
+        assert normfast.patch(model).generate(IDS) == "mine"
+    assert normfast.unpatch(model).generate is own

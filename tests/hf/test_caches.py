@@ -12,6 +12,7 @@ from transformers import DynamicCache, StaticCache
 import normfast
 from normfast.decoding import row_cache
 from normfast.decoding.seq2seq import cache_argument
+from tests import architectures
 from tests.hf.compare import CAUSAL, assert_same, is_fast, prompts, small
 
 ENDLESS = {"max_new_tokens": 5, "eos_token_id": None}
@@ -213,3 +214,82 @@ def test_a_static_cache(architecture):
     passed = {name: StaticCache(config=model.config, max_cache_len=20)}
     assert normfast.explain(model, **own, **passed).way == "general"
     assert_close(normfast.generate(model, **own, **passed), model.generate(**own))
+
+
+def hooked(architecture):
+    model = small(architecture)
+    model.lm_head.register_forward_hook(lambda *_: None)
+    return model
+
+
+def dynamic(model):
+    return DynamicCache(config=model.config)
+
+
+def static(model):
+    return StaticCache(config=model.config, max_cache_len=30)
+
+
+KINDS = {
+    "native": (lambda: small("llama"), dynamic),
+    "native, sliding": (lambda: small("gemma2"), dynamic),
+    "general": (lambda: hooked("llama"), dynamic),
+    "general, sliding": (lambda: hooked("gemma2"), dynamic),
+    "static": (lambda: small("llama"), static),
+    "static, sliding": (lambda: small("gemma2"), static),
+    "convolutions": (lambda: architectures.model("lfm2"), dynamic),
+}
+LOGITS = {"return_dict_in_generate": True, "output_logits": True} | ENDLESS
+
+
+def filled(kind, length):
+    """Return a model, a prompt of 9 tokens, and a cache of the first `length` of them."""
+    make_model, make_cache = KINDS[kind]
+    model, ids = make_model(), torch.arange(3, 12)[None]
+    cache = make_cache(model)
+    with torch.no_grad():
+        model(ids[:, :length], **{cache_argument(model): cache})
+    return model, ids, cache
+
+
+def assert_goes_on(model, ids, cache):
+    ours = normfast.generate(model, ids, past_key_values=cache, **LOGITS)
+    assert_close(ours.logits, model.generate(ids, **LOGITS).logits, atol=2e-4, rtol=0)
+    assert cache.get_seq_length() == ours.sequences.shape[1] - 1
+
+
+@pytest.mark.parametrize("length", [6, 9])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cache_of_any_kind_is_as_it_was_after_an_interruption(kind, length):
+    model, ids, cache = filled(kind, length)
+
+    def interrupt(sequences, scores):
+        if sequences.shape[1] > ids.shape[1] + 1:
+            raise KeyboardInterrupt
+        return scores
+
+    with pytest.raises(KeyboardInterrupt):
+        normfast.generate(
+            model, ids, past_key_values=cache, logits_processor=[interrupt], **ENDLESS
+        )
+    assert cache.get_seq_length() == length
+    assert_goes_on(model, ids, cache)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cache_may_hold_the_whole_prompt(kind):
+    model, ids, cache = filled(kind, 9)
+    normfast.explain(model, ids, past_key_values=cache)
+    assert cache.get_seq_length() == 9
+    assert_goes_on(model, ids, cache)
+
+
+def test_only_the_last_token_of_a_cached_prompt_is_read_again(tokens_fed):
+    assert_goes_on(*filled("native", 9))
+    assert tokens_fed[0] == 1
+
+
+def test_a_cache_that_is_longer_than_the_prompt_is_refused():
+    model, ids, cache = filled("native", 9)
+    with pytest.raises(ValueError, match="holds 9 tokens, and the prompt has only 7"):
+        normfast.generate(model, ids[:, :7], past_key_values=cache, **ENDLESS)

@@ -236,3 +236,17 @@ def test_another_vocabulary_is_left_to_transformers():
     model = small("llama")
     with pytest.warns(FallbackWarning), pytest.raises(ValueError, match="different tokenizers"):
         normfast.generate(model, **prompts(model, [3]), assistant_model=tiny.model("llama"))
+
+
+@pytest.mark.parametrize("sizes", [(384, 320), (320, 384)])
+@pytest.mark.parametrize("tokenizers", [False, True])
+def test_a_draft_model_whose_head_is_padded_otherwise_drafts(passes, sizes, tokenizers):
+    """Random weights choose spare ids often, and so each model meets ids that the other lacks."""
+    model, draft = (tiny.model("llama", vocab_size=384) for _ in sizes)
+    for resized, size in zip((model, draft), sizes, strict=True):
+        resized.resize_token_embeddings(size)
+    arguments = {"input_ids": torch.tensor([[5, sizes[0] - 1, 7]])} | ENDLESS
+    extra = {x: tiny.tokenizer() for x in ("tokenizer", "assistant_tokenizer") if tokenizers}
+    ours = normfast.generate(model, **arguments, **extra, assistant_model=draft)
+    assert_close(ours, model.generate(**arguments))
+    assert max(passes) > 1 and len(passes) < 39

@@ -45,6 +45,7 @@ OWNERS = {
     "_hf_peft_config_loaded": after_load_adapter,
     "_attn_implementation": lambda: tiny.model().config,
     "_extract_generation_mode_kwargs": lambda: GenerationMixin,
+    **dict.fromkeys(["_sample", "_beam_search"], lambda: GenerationMixin),
     "_prefill": lambda: GenerationMixin,
     "_update_model_kwargs_for_generation": lambda: GenerationMixin,
     "_reorder_cache": lambda: XLNetLMHeadModel,
