@@ -1,5 +1,6 @@
 """Going on from one of transformers' caches, and leaving it as transformers would."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -36,12 +37,15 @@ def forgets_sooner(cache: Any, windows: Sequence[float], longest: int) -> bool:
 
 def forget_last_token(cache: Any) -> None:
     """Crop the cache by a token. If it has lost what came before that token, empty it instead."""
-    length, layers = int(cache.get_seq_length()), getattr(cache, "layers", ())
-    if layers and all(
-        type(x) in _LAYERS and (not x.is_sliding or length < x.sliding_window) for x in layers
+    cache = getattr(cache, "self_attention_cache", cache)
+    length = int(cache.get_seq_length())
+    if all(
+        type(x) in _LAYERS and length < getattr(x, "sliding_window", math.inf) for x in cache.layers
     ):
         cache.crop(-1)
     else:
+        for layer in (x for x in cache.layers if isinstance(x, DynamicLayer)):
+            layer.is_initialized = False  # or transformers 5.17 would only fill it with zeros
         cache.reset()
     if cache.get_seq_length() == length:
         raise ValueError(

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from normfast.models import internals
-from normfast.models.families import family_of
+from normfast.models.families import ONE_WINDOW
 
 
 def _layers(model: Any) -> list[Any]:
@@ -21,17 +21,18 @@ def _layers(model: Any) -> list[Any]:
     ]
 
 
-def _mask_windows(model: Any, layers: list[Any]) -> list[float]:
-    kind, config = family_of(model).windows, layers[0].config if layers else model.config
-    window = (config.sliding_window if kind else None) or math.inf
-    if kind != "by layer type":
-        return [window] * len(layers)
-    return [window if x == "sliding_attention" else math.inf for x in config.layer_types]
+def _mask_window(layer: Any, index: int) -> float:
+    config = layer.config
+    slides = config.model_type in ONE_WINDOW or (
+        "sliding_window" in vars(layer)
+        and list(config.layer_types[index : index + 1]) == ["sliding_attention"]
+    )
+    return (config.sliding_window if slides else None) or math.inf
 
 
 def mask_windows(model: Any) -> list[float]:
     """Return the sliding window of each layer's mask, which is infinite if it has none."""
-    return _mask_windows(model, _layers(model))
+    return [_mask_window(layer, index) for index, layer in enumerate(_layers(model))]
 
 
 def declares_bidirectional_attention(config: Any) -> bool:
@@ -45,7 +46,8 @@ def reasons_for_a_mask(model: Any) -> Iterator[str]:
     configs = [model.config, *(layer.config for layer in layers[:1])]
     if any(map(declares_bidirectional_attention, configs)) or not all(x.is_causal for x in layers):
         yield "the model's attention is not causal"
-    for layer, window in zip(layers, _mask_windows(model, layers), strict=False):
+    for index, layer in enumerate(layers):
+        window = _mask_window(layer, index)
         # A layer with no window of its own reads the config's at each call.
         if (vars(layer).get("sliding_window", window) or math.inf) != window:
             yield "its config and its attention layers disagree on the sliding window"

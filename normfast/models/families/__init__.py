@@ -5,7 +5,7 @@ to the results of transformers itself.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 from normfast.models.families import descriptions
 from normfast.models.families.descriptions import Description
@@ -18,7 +18,6 @@ class Family:
     Attributes:
         packed: tokens meet only in causal attention, which goes through transformers' attention
             interface and is told of any window. So the model can run on normfast's attention.
-        windows: which layers' masks have the config's `sliding_window`, in a packed family.
         left_padding: padding on the left does not change a row's logits.
         cache: transformers can give it a cache. If not, each step reads the whole row again.
         experts: a router chooses the experts on the host, which a CUDA graph cannot replay.
@@ -27,7 +26,6 @@ class Family:
     """
 
     packed: bool = False
-    windows: Literal["all", "by layer type"] | None = None
     left_padding: bool = False
     cache: bool = True
     experts: bool = False
@@ -66,10 +64,9 @@ FAMILIES = {
     **dict.fromkeys(["deepseek_v3", "falcon", "glm4", "glm4_moe", "olmoe", "opt"], _PADDED),
     "blt": Family(cache=False),
 }
-for _name in ("mistral", "mixtral", "phi3", "qwen3_moe", "starcoder2"):
-    FAMILIES[_name] = replace(FAMILIES[_name], windows="all")
-for _name in ("gemma2", "gemma3_text", "olmo3", "qwen2", "qwen3", "smollm3"):
-    FAMILIES[_name] = replace(FAMILIES[_name], windows="by layer type")
+# In these packed families every layer's mask has the config's `sliding_window`. In any other, only
+# a layer that has a window of its own can have one, where the config's `layer_types` say so.
+ONE_WINDOW = {"mistral", "mixtral", "phi3", "qwen3_moe", "starcoder2"}
 
 
 def family_of(model: Any) -> Family:
