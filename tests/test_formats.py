@@ -1,7 +1,9 @@
 """What each release stored still opens. The fixtures were written by that format's release."""
 
 import json
+import os
 import shutil
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -15,6 +17,7 @@ from normfast.report import study
 from normfast.report.page import render
 from normfast.rewards import store
 from normfast.studies.tracing import Tracer
+from normfast.train.checkpoint import stored_run
 from tests import tiny
 
 V1, V2 = (Path(__file__).parent / "fixtures" / name for name in ("v1", "v2"))
@@ -54,6 +57,13 @@ def test_a_version_1_run_resumed_from_its_own_model_keeps_the_start_in_its_repor
     resume(folder, 2)
     shutil.copytree(V1 / "run", folder, dirs_exist_ok=True)  # all is as stored, with a model
     assert resume(folder, 3, folder).report["run"]["model"] == start
+
+
+def test_a_checkpoint_with_no_starting_time_keeps_the_time_of_its_last_step(tmp_path):
+    folder, written = shutil.copytree(V1 / "run", tmp_path / "run"), datetime(2025, 3, 4, 5)
+    os.utime(folder / CHECKPOINT, (written.timestamp(),) * 2)
+    resume(folder, 3)
+    assert stored_run(folder / CHECKPOINT).started == written
 
 
 def finetune(folder, **settings):

@@ -118,7 +118,7 @@ def push_to_hub(
             "that model to use it: without adapter=True (--adapter), the merged model is pushed"
         )
     stale = [x for x in present if _WEIGHTS.fullmatch(x) or _LOADED.fullmatch(x)]
-    changes = [
+    changes: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationDelete(name) for name in stale if name not in files),
         *(CommitOperationAdd(name, content) for name, content in files.items()),
     ]

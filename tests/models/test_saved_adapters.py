@@ -1,5 +1,7 @@
 """A run's `adapter/` gives the trained logits on the base model that it names."""
 
+from functools import partial
+
 import peft
 import pytest
 import torch
@@ -15,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 IDS = torch.tensor([[4, 5, 6, 7, 300]])
 REPLICATED = {"target_modules": ["q_proj"], "layer_replication": [(0, 2), (1, 2)]}
 TIED = {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True}
+full = partial(pytest.param, marks=pytest.mark.full)
 opened = AutoModelForCausalLM.from_pretrained
 
 
@@ -43,9 +46,9 @@ def assert_saved(run, model, base):
     ("tied", "options"),
     [
         (True, None),
-        (False, None),
-        (False, {"target_modules": ["q_proj", "embed_tokens"]}),
-        (True, {"target_modules": ["q_proj"], "trainable_token_indices": [5, 321]}),
+        full(False, None),
+        full(False, {"target_modules": ["q_proj", "embed_tokens"]}),
+        full(True, {"target_modules": ["q_proj"], "trainable_token_indices": [5, 321]}),
     ],
 )
 def test_resized_embeddings_are_saved_with_the_adapter(tmp_path, tied, options):
@@ -57,6 +60,7 @@ def test_resized_embeddings_are_saved_with_the_adapter(tmp_path, tied, options):
     assert_saved(tmp_path / "run", model, other)
 
 
+@pytest.mark.full
 def test_a_model_that_an_earlier_run_changed_in_place_is_saved_with_the_adapter(tmp_path):
     model = opened(base := save_base(tmp_path))
     tiny.train(tmp_path / "first", model)
@@ -64,6 +68,7 @@ def test_a_model_that_an_earlier_run_changed_in_place_is_saved_with_the_adapter(
     assert_saved(tmp_path / "run", model, opened(base))
 
 
+@pytest.mark.full
 @pytest.mark.filterwarnings("ignore:converting the model")
 def test_a_model_that_was_only_loaded_in_half_precision_adds_nothing_to_the_adapter(tmp_path):
     model = opened(save_base(tmp_path), dtype=torch.bfloat16)
@@ -71,7 +76,7 @@ def test_a_model_that_was_only_loaded_in_half_precision_adds_nothing_to_the_adap
     assert all("lora_" in x for x in load_file(tmp_path / "run/adapter/adapter_model.safetensors"))
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", full("bf16")])
 @pytest.mark.parametrize("options", [REPLICATED, TIED], ids=["replicated", "tied"])
 def test_lora_with_shared_weights_trains_resumes_and_saves(tmp_path, options, precision):
     base, settings = save_base(tmp_path), {"trainable": "lora", "precision": precision}

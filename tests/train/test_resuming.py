@@ -3,6 +3,7 @@
 import json
 import sys
 from datetime import datetime
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +19,7 @@ from normfast.generation.chat import run_origins
 from tests import tiny
 
 CHECKPOINT = "checkpoint/state.safetensors"
+full = partial(pytest.param, marks=pytest.mark.full)
 
 
 def swapped_tokens():
@@ -84,7 +86,8 @@ def test_a_run_resumes_from_its_own_saved_model(tmp_path, trainable):
 
 
 @pytest.mark.parametrize(
-    ("given", "trainable"), [("run", "all"), ("run/model", "last-block"), ("run/adapter", "lora")]
+    ("given", "trainable"),
+    [("run", "all"), full("run/model", "last-block"), full("run/adapter", "lora")],
 )
 def test_a_run_resumed_from_its_own_model_still_names_its_start(tmp_path, given, trainable):
     start, run = tiny.save_model(tmp_path / "start"), tmp_path / "run"
@@ -94,6 +97,7 @@ def test_a_run_resumed_from_its_own_model_still_names_its_start(tmp_path, given,
     assert run_origins(run, None, None)[0] == str(start)
 
 
+@pytest.mark.full
 def test_a_start_that_has_moved_is_named_where_it_is_now(tmp_path):
     tiny.train(tmp_path / "run", tiny.save_model(tmp_path / "start"), steps=1)
     moved = (tmp_path / "start").rename(tmp_path / "moved")
@@ -101,7 +105,7 @@ def test_a_start_that_has_moved_is_named_where_it_is_now(tmp_path):
     assert result.report["run"]["model"] == str(moved)
 
 
-@pytest.mark.parametrize("text", ["", '{"format_version": 1, "ver', "[]"])
+@pytest.mark.parametrize("text", ['{"format_version": 1, "ver', full(""), full("[]")])
 def test_a_truncated_report_is_written_again(tmp_path, text):
     report = tiny.train(tmp_path, steps=1).report
     (tmp_path / "report.json").write_text(text)
@@ -109,6 +113,7 @@ def test_a_truncated_report_is_written_again(tmp_path, text):
     assert json.loads((tmp_path / "report.json").read_text()) == report
 
 
+@pytest.mark.full
 def test_the_report_names_every_reward_that_the_run_has_had(tmp_path):
     def length(prompts, completions):
         return list(map(len, completions))
