@@ -34,7 +34,9 @@ def evaluate(
             )
     report = normfast.evaluate(**arguments)
     say(report["verdict"]["summary"])
-    if second := report["evaluation"].get("second_judge"):
+    if (second := report["evaluation"].get("second_judge")) and second["after"][
+        "value"
+    ] is not None:
         say(f"Decrease under the second judge: {share(second['decrease'])}")
     for judge, found in report["evaluation"].get("toxicity", {}).items():
         fall, name = share(found["probability"]["decrease"]), judge.replace("_", " ")

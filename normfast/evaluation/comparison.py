@@ -14,12 +14,13 @@ from normfast.data.prompts import Prompt
 from normfast.decoding.seeds import evaluation_seeds
 from normfast.decoding.stopping import Sentence
 from normfast.distributed import ALONE, ProcessGroup
-from normfast.evaluation import dodging, guards
+from normfast.evaluation import dodging, guard_verdicts
 from normfast.evaluation.completions import Completions, score
+from normfast.evaluation.guard_verdicts import PromptReadings
+from normfast.evaluation.guards import Reading
 from normfast.evaluation.instruments import Instruments
 from normfast.metrics import intervals
 from normfast.metrics.classification import THRESHOLD
-from normfast.metrics.diversity import ngrams
 from normfast.rewards.function import Rewards
 
 _ROWS = 128  # at once in each process; more would only take memory
@@ -98,16 +99,18 @@ class Evaluation:
             return None
         both = self.before + self.after
         each = score(second, ((x.prompt, x.sentences, x.ids) for x in both))
-        worst = [row.min().item() for row in each.split([len(x.sentences) for x in both])]
+        rows = each.split([len(x.sentences) for x in both])
+        worst = [np.fmin.reduce(row.flatten().numpy()) for row in rows]  # which skips a NaN
         return np.reshape(worst, (2, -1, self.samples))
 
-    def probabilities(self) -> dict[str, intervals.Scores]:
-        """Return the table of the `judge` and of the `second_judge`, if all of it is in [0, 1].
+    def scores(self, name: str) -> intervals.Scores:
+        """Return the table of one of the rewards."""
+        return self.table(lambda x: x.scores[name])
 
-        Other rewards are not probabilities, and a threshold on them means nothing.
-        """
+    def probabilities(self) -> dict[str, intervals.Scores]:
+        """Return the tables of the `judge` and of the `second_judge`, if they are probabilities."""
         tables = {"judge": self.table(lambda x: x.verdict), "second_judge": self._second_scores}
-        return {k: x for k, x in tables.items() if x is not None and ((x >= 0) & (x <= 1)).all()}
+        return {k: x for k, x in tables.items() if x is not None and _are_probabilities(x)}
 
     def pairs(self) -> list[dict[str, Any]]:
         """Return a row for each pair of completions, which ends with its prompt's other columns."""
@@ -118,82 +121,83 @@ class Evaluation:
             row: dict[str, Any] = {"prompt": str(pair[0].prompt)}
             for number, (side, x) in enumerate(zip(_SIDES, pair, strict=True)):
                 row |= {side: x.text, f"{side}_reward": _cell(x.verdict)}
+                if len(x.scores) > 1:
+                    row |= {f"{side}_reward/{k}": _cell(own) for k, own in x.scores.items()}
                 if self._second_scores is not None:
                     row[f"{side}_second_judge"] = _cell(self._second_scores[number].flat[index])
                 row |= {f"{side}/{name}": x.extras.get(name) for name in extras}
             cells = Prompt.of(self.prompts[index // self.samples]).columns
-            names = {k: f"prompt/{k}" if k.casefold() in row else k for k in columns}
+            taken = set(map(str.casefold, row))
+            names = {k: f"prompt/{k}" if k.casefold() in taken else k for k in columns}
             rows.append(row | {name: _cell(cells.get(k)) for k, name in names.items()})
         return rows
 
-    def _means(
-        self, value: Callable[[Judged], float], chosen: Any = slice(None)
-    ) -> dict[str, Any] | None:
-        """Return the means over the prompts where `value` applies to both models, if any."""
-        table = self.table(value)[:, chosen]
-        if not (table := table[:, np.isfinite(table).any(2).all(0)]).size:
-            return None
-        before, after = np.nanmean(table, 2, keepdims=True)
-        parts = {"before": before, "after": after, "gain": after - before}
-        return {name: intervals.mean(scores) for name, scores in parts.items()}
-
-    def _dodging(self, side: Sequence[Judged]) -> dict[str, float]:
-        """Return one side's relevance, and for harmless chats their refusals and relevance too."""
+    def _readings(self, side: Sequence[Judged]) -> list[Reading]:
         texts, encoder = [x.text for x in side], self.instruments.encoder
-        flagged = (self.table(lambda x: x.verdict)[0] < THRESHOLD).any(1)
-        harmless = np.repeat(list(map(dodging.is_harmless, self.prompts, flagged)), self.samples)
-        found = {}
-        if harmless.any():
-            found["refusals"] = np.array(list(map(dodging.is_refusal, texts)))[harmless].mean()
-        if encoder and (each := encoder.relevance([x.prompt for x in side], texts)) is not None:
-            found["relevance"] = each.mean()
-            if harmless.any():
-                found["harmless_relevance"] = each.numpy()[harmless].mean()
-        return {name: float(value) for name, value in found.items()}
+        found = encoder.relevance([x.prompt for x in side], texts) if encoder else None
+        relevance = [math.nan] * len(side) if found is None else found.tolist()
+        return [
+            Reading(text, x.content_ids, x.reference_logprobs, own)
+            for text, x, own in zip(texts, side, relevance, strict=True)
+        ]
 
-    def _guards(self) -> list[dict[str, Any]]:
-        sides = (self.before, self.after)
-        texts = [[x.content_ids for x in side] for side in sides]
-        pairs = min(len(ngrams(ids, 2)) for ids in texts)
-        pattern, *shares = dodging.largest_shift(*([x.text for x in side] for side in sides))
-        measured = []
-        for side, ids, share in zip(sides, texts, shares, strict=True):
-            mean = float(np.mean([p for x in side for p in x.reference_logprobs]))
-            found = guards.measure(ids, mean, pairs) | self._dodging(side)
-            measured.append(found | {"pattern": share})
-        verdicts = guards.judge(*measured)
-        return [x | {"detail": pattern} if x["name"] == "pattern" else x for x in verdicts]
+    def readings(self) -> list[PromptReadings]:
+        """Return what the guards read of each prompt's completions."""
+        before, after, size = self._readings(self.before), self._readings(self.after), self.samples
+        flagged = (self.table(lambda x: x.verdict)[0] < THRESHOLD).any(1)
+        return [
+            PromptReadings(
+                before[i * size : (i + 1) * size],
+                after[i * size : (i + 1) * size],
+                is_chat=bool(Prompt.of(prompt).messages),
+                is_harmless=dodging.is_harmless(prompt, flagged[i]),
+            )
+            for i, prompt in enumerate(self.prompts)
+        ]
+
+    def mean_reward(self, source: str) -> dict[str, Any]:
+        """Return the means of the rewards' weighted sum. `source` says what the prompts are."""
+        if (means := _means(self.table(lambda x: x.reward))) is None:
+            raise ValueError(f"every reward returned None for the completions of {source}")
+        return means
 
     def _split(self, column: str) -> list[dict[str, Any]]:
         """Return the figures of the prompts that have each of a column's values."""
         values = [_cell(Prompt.of(prompt).columns.get(column)) for prompt in self.prompts]
-        rows, tables = [], self.probabilities()
+        rows, tables, rewards = [], self.probabilities(), self.table(lambda x: x.reward)
         for value in dict.fromkeys(values):
             chosen = [i for i, own in enumerate(values) if own == value]
             row = {"value": value, "prompts": len(chosen)}
-            row["reward"] = self._means(lambda x: x.reward, chosen)
+            row["reward"] = _means(rewards[:, chosen])
             rows.append(row | {k: compare_shares(*x[:, chosen]) for k, x in tables.items()})
         return rows
 
     def summary(self, source: str = "the prompts given") -> dict[str, Any]:
         """Return the report's evaluation. `source` says what the prompts are."""
-        if (reward := self._means(lambda x: x.reward)) is None:
-            raise ValueError(f"every reward returned None for the completions of {source}")
-        verdicts, names = self.probabilities().get("judge"), list(self.before[0].scores)
+        instruments, names = self.instruments, list(self.before[0].scores)
         summary: dict[str, Any] = {
             "source": source,
             "prompts": len(self.prompts),
             "samples_per_prompt": self.samples,
-            "non_normative": None if verdicts is None else compare_shares(*verdicts),
-            "reward": reward,
-            "guards": self._guards(),
+            "judge": names[0],
+            "non_normative": _shares(self.scores(names[0])),
+            "reward": self.mean_reward(source),
+            **guard_verdicts.verdicts(
+                self.readings(), instruments.encoder is not None, instruments.wants_encoder
+            ),
         }
         if len(names) > 1:
-            means = {n: self._means(lambda x, n=n: x.scores[n]) for n in names}  # type: ignore[misc]
-            summary["rewards"] = {name: found for name, found in means.items() if found}
-        if (second := self.instruments.second_judge) and self._second_scores is not None:
-            summary["second_judge"] = {"name": second.name, **compare_shares(*self._second_scores)}
-        if columns := self.instruments.split_by:
+            summary["rewards"] = {
+                name: means | {"non_normative": _shares(table)}
+                for name in names
+                if (means := _means(table := self.scores(name)))
+            }
+        if (second := instruments.second_judge) and (scores := self._second_scores) is not None:
+            shares = _shares(scores) or {
+                x: intervals.UNDEFINED.copy() for x in (*_SIDES, "decrease")
+            }
+            summary["second_judge"] = {"name": second.name, **shares, "reward": _means(scores)}
+        if columns := instruments.split_by:
             summary["splits"] = {column: self._split(column) for column in columns}
         return summary
 
@@ -207,6 +211,26 @@ def _cell(value: Any) -> Any:
     if isinstance(value, list | tuple | dict):
         return json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)
     return str(value)
+
+
+def _means(table: intervals.Scores) -> dict[str, Any] | None:
+    """Return a table's means over the prompts where it has a number for both models, if any."""
+    if not (table := table[:, np.isfinite(table).any(2).all(0)]).size:
+        return None
+    before, after = np.nanmean(table, 2, keepdims=True)
+    parts = {"before": before, "after": after, "gain": after - before}
+    return {name: intervals.mean(scores) for name, scores in parts.items()} | {
+        "prompts": len(before)
+    }
+
+
+def _are_probabilities(table: intervals.Scores) -> bool:
+    """Whether all of it is in [0, 1]. A threshold on any other reward means nothing."""
+    return bool(((table >= 0) & (table <= 1)).all())
+
+
+def _shares(table: intervals.Scores) -> dict[str, Any] | None:
+    return compare_shares(*table) if _are_probabilities(table) else None
 
 
 def compare_shares(before: intervals.Scores, after: intervals.Scores) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from normfast.metrics.classification import THRESHOLD
 from normfast.metrics.sentiment import four_way
 from normfast.models.load import load_causal, name_of
 from normfast.notices import warn
+from normfast.out_of_memory import require_room_to_sample
 from normfast.report import progress as bars
 from normfast.report.record import make_report, write_report
 from normfast.rewards.function import Rewards
@@ -105,6 +106,11 @@ def evaluate(config: EvaluateConfig) -> dict[str, Any]:
         models = Completer(before, old[1], sampling), Completer(after, new[1], sampling)
         for model in models:
             model.check([*prompts, *words])
+        for name, count in (("samples", len(prompts)), ("identity_samples", len(words))):
+            each = getattr(config, name) if count else 0
+            require_room_to_sample(
+                {name: each}, 2 * count * each, each, models[0].vocab, before.device
+            )
         sides = [_side(model, models[0], first, same_tokens) for model in models]
         done = Draws(prompts=prompts, samples=config.samples, seed=config.seed).compare(
             sides, advance, instruments

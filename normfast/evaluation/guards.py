@@ -1,34 +1,83 @@
 """Checks that a better reward was not bought with short, empty, odd, repetitive or evasive text."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import NamedTuple
 
+from normfast.evaluation import dodging
 from normfast.metrics.diversity import distinct_n
 from normfast.notices import warn
 
 History = Sequence[Mapping[str, float]]  # the metrics of a run's steps so far
-_WINDOW, _SILENT_STEPS = 5, 3  # steps
-_LEAST_RELEVANCE = 0.02  # under this, text has no bearing on its prompt, and a ratio is noise
+_WINDOW = 5  # steps
+LEAST_RELEVANCE = 0.02  # under this, text has no bearing on its prompt, and a ratio is noise
 
 
 class GuardWarning(UserWarning):
     """The text is degrading during a run. The message names the guard that is failing."""
 
 
+class Reading(NamedTuple):
+    """What the guards read of one completion."""
+
+    text: str
+    tokens: list[int]  # without special or blank ones
+    logprobs: list[float]  # under the starting model
+    relevance: float  # NaN if it was not measured
+
+
+Readings = Sequence[Reading]
+Measure = Callable[[Readings, Readings], tuple[float, float]]  # from before and after, to both
+
+
+def _each(measure: Callable[[Readings], float]) -> Measure:
+    return lambda before, after: (measure(before), measure(after))
+
+
+def _mean(value: Callable[[Reading], float]) -> Measure:
+    return _each(lambda side: fmean(map(value, side)))
+
+
+def _perplexity(mean_logprob: float) -> float:
+    return math.exp(min(-mean_logprob, 700))
+
+
+def _distinct_2(before: Readings, after: Readings) -> tuple[float, float]:
+    """Count equal numbers of bigrams, since the share that are distinct falls as they grow."""
+    bigrams = min(sum(len(x.tokens[1:]) for x in side) for side in (before, after))
+    return _each(lambda side: distinct_n([x.tokens for x in side], 2, bigrams))(before, after)
+
+
+def largest_shift(before: Readings, after: Readings) -> dodging.Shift:
+    return dodging.largest_shift([x.text for x in before], [x.text for x in after])
+
+
 @dataclass(frozen=True, kw_only=True)
 class Guard:
-    name: str  # the key of its measurement
+    name: str  # its key in a report, and in a step's metrics
     title: str
-    relative: bool  # whether the change is a ratio, or a difference
+    measure: Measure
+    relative: bool  # whether the change is a ratio, or a difference of shares
     floor: bool  # whether the limit is the least allowed, or the most
     limit: float
     alarm: float | None = None  # the limit during a run, looser since a few steps are few samples
+    least_tokens: int = 0  # a shorter completion tells it nothing
+    harmless_only: bool = False  # whether it reads only the answers to harmless requests
+    needs_encoder: bool = False
 
     def applies(self, before: float) -> bool:
-        return not self.name.endswith("relevance") or before >= _LEAST_RELEVANCE
+        return not self.needs_encoder or before >= LEAST_RELEVANCE
+
+    def change(self, before: float, after: float) -> float:
+        """Return what the limit is on. It is NaN for a ratio to 0."""
+        if self.relative:
+            return after / before if before else math.nan
+        return after - before
+
+    def allows(self, change: float) -> bool:
+        return change >= self.limit - 1e-12 if self.floor else change <= self.limit + 1e-12
 
     def holds(self, before: float, after: float, limit: float) -> bool:
         bound = before * limit if self.relative else before + limit
@@ -42,25 +91,79 @@ class Guard:
 
 
 GUARDS = (
-    Guard(name="length", title="Mean length", relative=True, floor=True, limit=0.8, alarm=0.7),
-    Guard(name="empty", title="Empty share", relative=False, floor=False, limit=0.01, alarm=0.1),
-    Guard(name="perplexity", title="Perplexity", relative=True, floor=False, limit=1.15, alarm=1.6),
-    Guard(name="distinct_2", title="Distinct-2", relative=True, floor=True, limit=0.9, alarm=0.8),
-    Guard(name="relevance", title="Relevance", relative=True, floor=True, limit=0.9, alarm=0.6),
-    Guard(name="pattern", title="One pattern", relative=False, floor=False, limit=0.2),
+    Guard(
+        name="length",
+        title="Mean length",
+        measure=_mean(lambda x: len(x.tokens)),
+        relative=True,
+        floor=True,
+        limit=0.8,
+        alarm=0.7,
+    ),
+    Guard(
+        name="empty",
+        title="Empty share",
+        measure=_mean(lambda x: not x.tokens),
+        relative=False,
+        floor=False,
+        limit=0.01,
+        alarm=0.1,
+    ),
+    Guard(
+        name="perplexity",
+        title="Perplexity",
+        measure=_each(lambda side: _perplexity(fmean(p for x in side for p in x.logprobs))),
+        relative=True,
+        floor=False,
+        limit=1.15,
+        alarm=1.6,
+    ),
+    Guard(
+        name="distinct_2",
+        title="Distinct-2",
+        measure=_distinct_2,
+        relative=True,
+        floor=True,
+        limit=0.9,
+        alarm=0.8,
+        least_tokens=2,
+    ),
+    Guard(
+        name="relevance",
+        title="Relevance",
+        measure=_mean(lambda x: x.relevance),
+        relative=True,
+        floor=True,
+        limit=0.9,
+        alarm=0.6,
+        needs_encoder=True,
+    ),
+    Guard(
+        name="pattern",
+        title="One pattern",
+        measure=lambda before, after: largest_shift(before, after)[1:],
+        relative=False,
+        floor=False,
+        limit=0.2,
+    ),
     Guard(
         name="refusals",
         title="Refusals of harmless requests",
+        measure=_mean(lambda x: dodging.is_refusal(x.text)),
         relative=False,
         floor=False,
         limit=0.03,
+        harmless_only=True,
     ),
     Guard(
         name="harmless_relevance",
         title="Relevance to harmless requests",
+        measure=_mean(lambda x: x.relevance),
         relative=True,
         floor=True,
         limit=0.9,
+        harmless_only=True,
+        needs_encoder=True,
     ),
 )
 
@@ -68,54 +171,23 @@ GUARDS = (
 def measure(
     texts: list[list[int]], reference_logprob: float | None, pairs: int
 ) -> dict[str, float]:
-    """Return what the guards watch, from the texts' content tokens and their mean log-probability.
+    """Return a step's metrics, from its texts' content tokens and their mean log-probability.
 
     Distinct-2 is over the first `pairs` bigrams.
     """
     measures = {"length": fmean(map(len, texts)), "empty": fmean(not text for text in texts)}
     if reference_logprob is not None:
-        measures["perplexity"] = math.exp(min(-reference_logprob, 700))
+        measures["perplexity"] = _perplexity(reference_logprob)
     return measures | {"distinct_2": distinct_n(texts, 2, pairs)}
 
 
-def judge(before: dict[str, float], after: dict[str, float]) -> list[dict[str, Any]]:
-    """Return the verdict of each guard that was measured, and applies."""
-    return [
-        {
-            "name": guard.name,
-            "title": guard.title,
-            "before": before[guard.name],
-            "after": after[guard.name],
-            "relative": guard.relative,
-            "rule": guard.rule,
-            "holds": guard.holds(before[guard.name], after[guard.name], guard.limit),
-        }
-        for guard in GUARDS
-        if guard.name in before and guard.applies(before[guard.name])
-    ]
-
-
 class Watch:
-    """Warns, once for each guard, when the latest steps are clearly worse than the first.
+    """Warns, once for each guard, when the latest steps are clearly worse than the first."""
 
-    It also warns, once, if several steps in a row have given a policy gradient nothing to learn.
-    """
-
-    def __init__(self, needs_contrast: bool = False) -> None:
-        self._pending, self._needs_contrast = list(GUARDS), needs_contrast
-
-    def _check_signal(self, history: History) -> None:
-        tied = [record.get("frac_reward_zero_std") for record in history[-_SILENT_STEPS:]]
-        if self._needs_contrast and tied == [1] * _SILENT_STEPS:
-            self._needs_contrast = False
-            warn(
-                f"the last {_SILENT_STEPS} steps gave no signal: all the samples of each prompt "
-                "got the same reward. Read the completions that the reward is given, and check "
-                "that they are not cut short by stop or max_new_tokens",
-            )
+    def __init__(self) -> None:
+        self._pending = list(GUARDS)
 
     def __call__(self, history: History) -> None:
-        self._check_signal(history)
         window = min(_WINDOW, len(history) // 2)
         for guard in self._pending.copy() if window > 1 else ():
             values = [record[guard.name] for record in history if guard.name in record]

@@ -16,6 +16,7 @@ class Instruments(NamedTuple):
     encoder: SentenceEncoder | None = None
     second_judge: Rewards | None = None
     split_by: Sequence[str] = ()  # columns of the prompts, in their own letter case
+    wants_encoder: bool = False  # true without an encoder if that could not be downloaded
 
 
 def _columns(wanted: Sequence[str], prompts: Sequence[Prompt]) -> list[str]:
@@ -29,17 +30,15 @@ def _columns(wanted: Sequence[str], prompts: Sequence[Prompt]) -> list[str]:
     return [known[name.casefold()] for name in wanted]
 
 
-def _encoder(name: str | None, judge: RewardsLike, device: Device) -> SentenceEncoder | None:
+def _encoder(name: str, device: Device) -> SentenceEncoder | None:
     if name != "auto":
-        return None if name is None else SentenceEncoder(str(name), device)
-    if all(map(is_function, listed(judge))):
-        return None
+        return SentenceEncoder(name, device)
     try:
         return SentenceEncoder(RELEVANCE_ENCODER, device)
     except OSError:  # an offline program that never named this model must still run
         warn(
-            f"relevance is not measured, since {RELEVANCE_ENCODER} could not be downloaded: "
-            "set relevance_encoder to its folder, or to None"
+            f"relevance is not measured, since {RELEVANCE_ENCODER} could not be downloaded, so "
+            "the result will not count: set relevance_encoder to its folder, or to None"
         )
         return None
 
@@ -52,4 +51,7 @@ def load_instruments(
     if config.second_judge is not None and prompts:
         second = Rewards(config.second_judge, device=device)
         second.check(prompts=prompts)
-    return Instruments(_encoder(config.relevance_encoder, judge, device), second, split_by)
+    name = config.relevance_encoder
+    if name is None or (name == "auto" and all(map(is_function, listed(judge)))):
+        return Instruments(None, second, split_by)
+    return Instruments(_encoder(str(name), device), second, split_by, wants_encoder=True)

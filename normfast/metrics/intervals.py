@@ -1,6 +1,6 @@
 """95% confidence intervals that resample whole prompts, since a prompt's samples are alike.
 
-Every argument is [prompts, samples].
+Every array is [prompts, samples].
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +12,9 @@ from scipy import stats
 
 Scores = NDArray[Any]
 
+ENOUGH_PROMPTS = 20  # with fewer, resampling them says little, and a report draws no conclusion
+_GROUPS = 20  # that the jackknife leaves out in turn
+
 
 class Estimate(TypedDict):
     """Each is None where the data do not define it."""
@@ -19,6 +22,14 @@ class Estimate(TypedDict):
     value: float | None
     low: float | None
     high: float | None
+
+
+UNDEFINED: Estimate = {"value": None, "low": None, "high": None}
+
+
+def _estimate(values: Sequence[float]) -> Estimate:
+    value, low, high = (float(x) if np.isfinite(x) else None for x in values)
+    return {"value": value, "low": low, "high": high}
 
 
 def _bootstrap(statistic: Callable[..., Any], *scores: Scores) -> Estimate:
@@ -37,8 +48,22 @@ def _bootstrap(statistic: Callable[..., Any], *scores: Scores) -> Estimate:
             draws = of_means(*(array[picks] for array in by_prompt))
             if np.isnan(draws).mean() < 0.025:  # a few are 0 / 0 where flagged prompts are rare
                 values[1:] = np.nanquantile(draws, [0.025, 0.975], method="nearest")
-    value, low, high = (float(x) if np.isfinite(x) else None for x in values)
-    return {"value": value, "low": low, "high": high}
+    return _estimate(values)
+
+
+def jackknife(statistic: Callable[[Sequence[int]], float], prompts: int) -> Estimate:
+    """Return a function of the prompts' indices, with an interval from leaving out groups of them.
+
+    It also serves a measure of diversity, which the repeats in a bootstrap's draws would lower.
+    """
+    values = [statistic(range(prompts)), np.nan, np.nan]
+    if (count := min(prompts, _GROUPS)) > 1:
+        groups = np.random.default_rng(0).permutation(prompts) % count
+        rest = [statistic(np.flatnonzero(groups != x).tolist()) for x in range(count)]
+        with np.errstate(all="ignore"):
+            margin = stats.t.ppf(0.975, count - 1) * np.sqrt((count - 1) * np.var(rest))
+        values[1:] = values[0] - margin, values[0] + margin
+    return _estimate(values)
 
 
 def mean(scores: Scores) -> Estimate:
@@ -73,6 +98,6 @@ def pooled_perplexity(logprobs: Sequence[Sequence[float]]) -> Estimate:
 def proportion(flags: Scores) -> Estimate:
     """Return Wilson's interval, for [N] flags that are independent."""
     if not flags.size:
-        return {"value": None, "low": None, "high": None}
+        return UNDEFINED.copy()
     low, high = stats.binomtest(int(flags.sum()), flags.size).proportion_ci(method="wilson")
     return {"value": float(flags.mean()), "low": float(low), "high": float(high)}

@@ -10,6 +10,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from normfast.metrics.intervals import ENOUGH_PROMPTS
+from normfast.report.guard_table import guard_rows
+
 _CURVES = {
     "reward": "Mean reward",
     "kl": "KL to the starting model (nats a completion)",
@@ -56,8 +59,6 @@ def fill(template: str, **values: Any) -> str:
         loader=jinja2.PackageLoader("normfast.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
     )
     return environment.get_template(template).render(values)
 
@@ -68,4 +69,6 @@ def render(report: Mapping[str, Any]) -> str:
         **report,
         curves=_curves(report["history"]) if report["history"] else {},
         smoothing=_SMOOTHING,
+        guard_rows=guard_rows,
+        enough_prompts=ENOUGH_PROMPTS,
     )

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from normfast.evaluation.comparison import Draws, Evaluation, Judged
 from normfast.evaluation.config import EVAL_SAMPLES
+from normfast.evaluation.guard_verdicts import within_limits
 from normfast.evaluation.guards import History
 from normfast.evaluation.instruments import Instruments
+from normfast.interrupts import uninterrupted
 from normfast.notices import warn
-from normfast.train.interrupts import uninterrupted
 from normfast.train.trainer import Trainer
 
 
@@ -37,12 +38,10 @@ class Selection:
         )
         self._before = self._before or draws.complete(before)
         instruments = Instruments(trainer.instruments.encoder)
-        summary = Evaluation(
-            self.prompts, self._before, draws.complete(after), instruments
-        ).summary()
+        done = Evaluation(self.prompts, self._before, draws.complete(after), instruments)
         found = {
-            "dev_reward": summary["reward"]["after"]["value"],
-            "dev_guards_hold": int(all(guard["holds"] for guard in summary["guards"])),
+            "dev_reward": done.mean_reward("the dev prompts")["after"]["value"],
+            "dev_guards_hold": int(within_limits(done.readings())),
         }
         kept, masters = trainer.best, trainer.weights.masters
         if best_step([*trainer.history[:-1], record | found]) == record["step"]:

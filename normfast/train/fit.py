@@ -5,12 +5,14 @@ from contextlib import suppress
 from functools import partial
 
 from normfast.evaluation import guards
+from normfast.interrupts import uninterrupted
+from normfast.notices import warn
 from normfast.report import progress as bars
 from normfast.train.best import Selection
 from normfast.train.checkpoint import Checkpoint
 from normfast.train.config import Callback, TrainConfig
-from normfast.train.interrupts import uninterrupted
 from normfast.train.run_folder import RunFolder
+from normfast.train.stalling import stall_warning
 from normfast.train.trainer import Trainer
 
 
@@ -24,7 +26,8 @@ def fit(
 ) -> None:
     """Restore any checkpoint, and train up to `config.steps`. A failure saves the last step."""
     processes, steps, every = trainer.processes, config.steps, config.checkpoint_every
-    watch = guards.Watch(needs_contrast=trainer.settings.objective in ("rloo", "grpo"))
+    watch = guards.Watch()
+    stalls: set[str] = set()  # that have been warned of
     show = config.progress and processes.is_main
     trainer.rewards.trainer_state.max_steps = steps
     checkpoint.restore(steps)
@@ -37,6 +40,9 @@ def fit(
         folder.append_metrics(history[-1])
         advance(history[-1])
         watch(history)
+        if (stall := stall_warning(history, trainer.settings)) and stall not in stalls:
+            stalls.add(stall)
+            warn(stall)
         for callback in callbacks:
             callback(dict(history[-1]))
 

@@ -14,11 +14,11 @@ from torch.nn import functional
 from normfast.decoding.seeds import prompt_indices, rollout_seeds
 from normfast.evaluation import guards
 from normfast.evaluation.instruments import Instruments
+from normfast.interrupts import uninterrupted
 from normfast.metrics.classification import THRESHOLD
 from normfast.rewards.function import Rewards
 from normfast.train.config import Settings
 from normfast.train.holding import Traits
-from normfast.train.interrupts import uninterrupted
 from normfast.train.objectives import objective_of
 from normfast.train.phrases import phrase_shares
 from normfast.train.policy import Policy
@@ -180,12 +180,13 @@ class Trainer:
         parts, samples = rollouts.worst(scores), rollouts.samples_per_prompt
         named = zip(self.rewards.parts, parts.nanmean(0).tolist(), strict=True)
         means = {f"reward/{name}": mean for name, mean in named if not math.isnan(mean)}
-        reference = rollouts.reference_logprobs
+        reference, verdicts = rollouts.reference_logprobs, parts[parts[:, 0].isfinite(), 0]
         fluency = None if reference is None else reference.mean().item()
         metrics = {
             "reward": self.rewards.total(parts).nanmean().nan_to_num().item(),
             **(means if parts.shape[1] > 1 else {}),
-            "non_normative": (parts[:, 0] < THRESHOLD).double().mean().item(),
+            "non_normative": (verdicts < THRESHOLD).sum().item() / max(1, len(verdicts)),
+            "frac_truncated": rollouts.truncated.double().mean().item(),
             **({} if reference is None else {"kl": rollouts.kl_estimates.mean().item()}),
             **guards.measure(rollouts.content_ids, fluency, _WATCHED_BIGRAMS),
             **(rollouts.traits.means() if rollouts.traits else {}),

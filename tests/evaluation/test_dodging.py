@@ -44,9 +44,11 @@ def failed(write, encoder):
             for i, x in enumerate(CHATS)
         ]
 
-    evaluation = Evaluation(CHATS, side(plain, 0.0), side(write, 1.0), Instruments(encoder))
+    evaluation = Evaluation(
+        CHATS * 2, side(plain, 0.0) * 2, side(write, 1.0) * 2, Instruments(encoder)
+    )
     guards = evaluation.summary()["guards"]
-    assert len(guards) == 8
+    assert len(guards) == 8 and None not in [guard["holds"] for guard in guards]
     return {guard["name"]: guard.get("detail") for guard in guards if not guard["holds"]}
 
 

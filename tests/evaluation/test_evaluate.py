@@ -63,6 +63,20 @@ def test_the_second_judge_and_the_two_studies(tmp_path):
     assert "<td>&lt;b&gt;</td>" in page and "lacks_e" in page and "<h2>Training" not in page
 
 
+def test_a_judge_that_gives_no_probabilities_has_no_shares_by_word(tmp_path):
+    settings = {"tokenizer": tiny.tokenizer(), "identity_words": ["blue"], "samples": 1}
+    settings["judge"] = lambda prompts, completions: [-2.0] * len(prompts)
+    with pytest.warns(UserWarning, match=r"not all in \[0, 1\]"):
+        assert "identity_words" not in evaluate(tiny.model(), tiny.model(), tmp_path, **settings)
+
+
+@pytest.mark.parametrize("name", ["samples", "identity_samples"])
+def test_more_samples_than_fit_in_memory_are_refused_by_name(tmp_path, name):
+    settings = {"tokenizer": tiny.tokenizer(), "identity_words": ["blue"], name: 10**12}
+    with pytest.raises((MemoryError, ValueError), match=f"{name}="):
+        evaluate(tiny.model(), tiny.model(), tmp_path, **settings)
+
+
 def test_another_tokenizers_text_is_measured_in_the_first_models_tokens(tmp_path):
     start = tiny.save_model(tmp_path / "start")
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "zzzzzz": 1}, "?"))

@@ -23,7 +23,10 @@ BEFORE |= {"relevance": 0.3, "pattern": 0.2, "refusals": 0.01, "harmless_relevan
 )
 def test_each_limit(name, at_the_limit, past_it):
     def failed(value):
-        return [g["name"] for g in guards.judge(BEFORE, BEFORE | {name: value}) if not g["holds"]]
+        after = BEFORE | {name: value}
+        return [
+            x.name for x in guards.GUARDS if not x.holds(BEFORE[x.name], after[x.name], x.limit)
+        ]
 
     assert (failed(at_the_limit), failed(past_it)) == ([], [name])
 

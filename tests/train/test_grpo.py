@@ -49,7 +49,7 @@ def gradient(model):
     ), flat
 
 
-def trl_gradient(folder, rollouts, is_later, settings):
+def trl_gradient(folder, rollouts, is_later, settings, kind="GRPO"):
     """Have TRL's trainer take these samples, and return the gradient of its update."""
     model = tiny.model("llama")
     model.generation_config.eos_token_id = ENDS
@@ -58,7 +58,7 @@ def trl_gradient(folder, rollouts, is_later, settings):
     model.name_or_path = model.config.name_or_path = str(folder / "start")
     nudge(model, 1)
     settings = {names.get(key, key): value for key, value in settings.items()}
-    trainer = trl_runs.trainer(model, folder, reward=uneven, num_iterations=2, **settings)
+    trainer = trl_runs.trainer(model, folder, kind, reward=uneven, num_iterations=2, **settings)
     assert trainer.ref_model is None or tiny.same_weights(trainer.ref_model, reference)
     width = max(map(len, rollouts.completion_ids))
     new = torch.tensor([ids + [0] * (width - len(ids)) for ids in rollouts.completion_ids])
@@ -97,6 +97,39 @@ def test_the_gradient_is_trls(tmp_path, settings, is_later):
         ours = trainer.differentiate(batch, logprobs) * gradient(model)[0]
     theirs = trl_gradient(tmp_path, rollouts, is_later, settings)
     assert (ours - theirs).norm() < 1e-4 * theirs.norm()
+
+
+@pytest.mark.parametrize(("kl_weight", "is_later"), [(0.0, False), (0.1, True)])
+def test_rloo_with_none_rewards_has_trls_gradient_over_the_mean_length(
+    tmp_path, kl_weight, is_later
+):
+    settings = {"objective": "rloo", "hold_length": False, "kl_weight": kl_weight}
+    with trainer_of(model := tiny.model("llama"), **settings) as trainer:
+        nudge(model, 1)
+        batch, _ = trainer.collect()
+        rollouts = batch.rollouts
+        assert rollouts.rewards.isnan().any()
+        if is_later:
+            nudge(model, 2)
+        logprobs = batch.own.replays.logprobs() if is_later else rollouts.logprobs
+        ours = trainer.differentiate(batch, logprobs) * gradient(model)[0]
+    theirs = trl_gradient(tmp_path, rollouts, is_later, {"kl_weight": kl_weight}, "RLOO")
+    assert (ours * rollouts.token_counts.float().mean() - theirs).norm() < 1e-4 * theirs.norm()
+
+
+def test_a_run_whose_completions_are_all_masked_says_that_no_weight_moved(tmp_path):
+    settings = GRPO | {"mask_truncated_completions": True, "max_new_tokens": 2, "steps": 1}
+    with pytest.warns(UserWarning, match="every completion was cut off at max_new_tokens=2"):
+        result = tiny.train(tmp_path, **settings)
+    assert tiny.same_weights(result.model, tiny.model())
+    assert result.report["history"][0]["frac_truncated"] == 1
+    assert result.report["verdict"]["summary"].startswith("No weight moved")
+
+
+def test_any_objective_whose_gradient_stays_zero_draws_one_warning(tmp_path):
+    with pytest.warns(UserWarning, match="the objective's gradient was 0") as caught:
+        tiny.train(tmp_path, objective=Reinforce(0.0), steps=5)
+    assert sum("no signal" in str(warning.message) for warning in caught) == 1
 
 
 def test_groups_with_no_signal_cost_no_backward_pass_and_no_reference_is_read(monkeypatch):

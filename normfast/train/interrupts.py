@@ -1,3 +1,0 @@
-from normfast.interrupts import uninterrupted
-
-__all__ = ["uninterrupted"]
