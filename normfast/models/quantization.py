@@ -1,7 +1,8 @@
 """A model for inference on a CPU, with 8-bit or 4-bit weights in its linear layers."""
 
+from collections.abc import Iterator
 from copy import deepcopy
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -11,9 +12,15 @@ from transformers.pytorch_utils import Conv1D
 from normfast.arguments import require_choice
 from normfast.devices import Device, choose_device
 from normfast.models import adapters
-from normfast.models.modifications import is_unmodified
-from normfast.models.quantized_layers import QuantizedHead, QuantizedLinear, quantized_bits
-from normfast.models.quantized_store import SaveQuantized
+from normfast.models.modifications import is_unmodified, modification
+from normfast.models.quantized_layers import (
+    QuantizedEmbedding,
+    QuantizedHead,
+    QuantizedLinear,
+    quantized_bits,
+)
+from normfast.models.quantized_methods import override_methods
+from normfast.models.quantized_store import save_quantized
 from normfast.models.wrappers import unwrap_copy
 from normfast.ops.quantized import BITS, PANEL
 
@@ -27,11 +34,18 @@ def _is_worth_quantizing(layer: Any) -> bool:
     return is_unmodified(layer, nn.Linear, Conv1D) and min(layer.weight.shape) >= PANEL
 
 
+def _tied_embeddings(model: nn.Module, head: nn.Module) -> Iterator[nn.Embedding]:
+    for layer in model.modules():
+        is_tied = isinstance(layer, nn.Embedding) and layer.weight is head.weight
+        if is_tied and modification(layer) is None:
+            yield cast(nn.Embedding, layer)
+
+
 def quantize(model: Model, bits: int = 8) -> Model:
     """Return a copy of `model` whose linear layers have 8 or 4 bits, for inference on a CPU.
 
-    Embeddings, norms, narrow layers and hooked ones stay as they are, and the output layer always
-    has 8 bits. A peft adapter is merged.
+    The output layer always has 8 bits, and an embedding that is tied to it shares them. Other
+    embeddings, norms, narrow layers and hooked ones stay as they are. A peft adapter is merged.
 
     Args:
         model: a model on the CPU, which is left as it is.
@@ -62,10 +76,12 @@ def quantize(model: Model, bits: int = 8) -> Model:
         weight = layer.weight.T if type(layer) is Conv1D else layer.weight
         kind, own_bits = (QuantizedHead, 8) if layer is head else (QuantizedLinear, bits)
         copies[id(layer)] = kind.of(weight, layer.bias, own_bits)
+    for layer in _tied_embeddings(source, head) if head and id(head) in copies else ():
+        if (tied := QuantizedEmbedding.of(layer, copies[id(head)])) is not None:
+            copies[id(layer)] = tied
     copy: Model = deepcopy(source, copies)
     unwrap_copy(copy, source)
-    if isinstance(copy, PreTrainedModel):
-        vars(copy)["save_pretrained"] = SaveQuantized(copy)
+    override_methods(copy, save_quantized)
     return copy.eval().requires_grad_(False)
 
 

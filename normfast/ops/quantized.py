@@ -104,6 +104,12 @@ class QuantizedWeight:
             packed = values[..., :4] | values[..., 4:] << 4
         return cls(packed.contiguous(), scales.contiguous(), (cols, depth), bits)
 
+    def rows(self, index: Tensor) -> Tensor:
+        """Return the fp32 [..., K] rows of an 8-bit weight that `index` names."""
+        scales = functional.embedding(index, self.scales[:, None])  # which checks the range
+        values = self.packed[index // PANEL, :, index % PANEL].flatten(-2)[..., : self.shape[1]]
+        return (values.float() - 128) * scales
+
     def unpacked(self) -> Tensor:
         """Return the fp32 [N, K] weight that it stands for."""
         cols, depth = self.shape

@@ -1,8 +1,11 @@
+import inspect
+from contextlib import suppress
 from copy import deepcopy
 
 import peft
 import pytest
 import torch
+from transformers import PreTrainedModel
 
 import normfast
 from normfast.benchmarks.subject import Subject
@@ -12,6 +15,7 @@ from tests import tiny
 WIDE = {
     "gpt2": {"n_embd": 64},
     "llama": {"hidden_size": 64, "intermediate_size": 96},
+    "gemma": {"hidden_size": 64, "intermediate_size": 96},
     "t5": {"d_model": 64, "d_kv": 16, "d_ff": 96},
     "bart": {"d_model": 64},
 }
@@ -74,7 +78,7 @@ def test_an_adapter_is_merged():
 
 def test_a_patched_copy_generates_from_itself():
     small = normfast.quantize(normfast.patch(wide()))
-    assert small.generate.model is small
+    assert small.generate.__self__ is small
 
 
 def test_a_hook_still_runs():
@@ -113,3 +117,71 @@ def test_a_reward_in_low_precision_is_near_the_exact_one(tmp_path, monkeypatch, 
         for x in ("float32", dtype)
     )
     assert low != exact and low == pytest.approx(exact, abs=0.2 if dtype == "int4" else 0.05)
+
+
+@pytest.mark.parametrize("architecture", WIDE)
+def test_tying_its_weights_changes_nothing(architecture):
+    small = normfast.quantize(wide(architecture))
+    before = logits(small)
+    small.tie_weights()
+    small.base_model.tie_weights()
+    assert torch.equal(logits(small), before) and "bits=8" in repr(small)
+
+
+def test_no_method_of_a_transformers_model_changes_it_in_silence():
+    small, called = normfast.quantize(wide()), set()
+    before = logits(small)
+    intended = {"half", "bfloat16", "double", "to_empty", "compile"}
+    for name, method in inspect.getmembers(PreTrainedModel, inspect.isfunction):
+        parameters = list(inspect.signature(method).parameters.values())[1:]
+        needs_more = any(x.default is x.empty and x.kind < x.VAR_POSITIONAL for x in parameters)
+        if not (name.startswith("_") or name in intended or needs_more):
+            copy = deepcopy(small)
+            with suppress(Exception):  # a refusal, or a device that this machine lacks
+                getattr(copy, name)()
+            assert torch.equal(logits(copy.eval()), before), name
+            called.add(name)
+    assert {"tie_weights", "init_weights", "initialize_weights", "float"} <= called
+
+
+@pytest.mark.full
+def test_it_can_be_compiled():
+    before = logits(small := normfast.quantize(wide()))
+    small.compile(backend="aot_eager")
+    torch.testing.assert_close(logits(small), before)
+
+
+def test_what_would_change_its_weights_is_refused():
+    small = normfast.quantize(model := wide())
+    for method, argument in {
+        "resize_token_embeddings": 99,
+        "load_state_dict": model.state_dict(),
+        "add_adapter": peft.LoraConfig(),
+    }.items():
+        with pytest.raises(ValueError, match=f"does not support {method}"):
+            getattr(small, method)(argument)
+    with pytest.raises(ValueError, match="cannot be replaced"):
+        small.lm_head.weight = model.lm_head.weight
+    with pytest.raises(RuntimeError, match="inference tensor"):
+        small.get_input_embeddings().weight[0] = 0
+    assert torch.equal(logits(small), logits(normfast.quantize(model)))
+
+
+@pytest.mark.parametrize("architecture", WIDE)
+def test_it_counts_its_weights_and_their_bytes(architecture):
+    small = normfast.quantize(model := wide(architecture))
+    for options in ({}, {"exclude_embeddings": True}):
+        assert small.num_parameters(**options) == model.num_parameters(**options)
+    assert small.num_parameters(only_trainable=True) == 0
+    assert model.num_parameters() < small.get_memory_footprint() < model.get_memory_footprint()
+
+
+@pytest.mark.parametrize("architecture", ["gpt2", "gemma"])
+def test_a_tied_embedding_gives_the_rows_of_the_output_layer(architecture, dtype):
+    model = wide(architecture).to(dtype)
+    ours, exact = (x.get_input_embeddings() for x in (normfast.quantize(model), model))
+    for found, expected in ((ours(IDS), exact(IDS)), (ours.weight, exact.weight)):
+        torch.testing.assert_close(found, expected, atol=expected.abs().max().item() / 80, rtol=0)
+    for stray in (-1, model.config.vocab_size):
+        with pytest.raises(IndexError):
+            ours(torch.tensor([stray]))
