@@ -6,8 +6,25 @@ share them: the heads of a group and, in a draft, the next tokens. `merge_spans`
 
 import triton
 import triton.language as tl
+from triton.language import target_info
 
 from normfast._kernels.convert import FLT_MAX, INF, store_rounded
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, sums: tl.tensor, IS_HALF: tl.constexpr) -> tl.tensor:
+    """sums + a @ b, about as exact as in fp32. IS_HALF says that b was fp16 or bf16.
+
+    Tensor cores keep 11 bits of each number, as TF32. That holds such a b exactly, and a is taken
+    in two parts. GPUs before sm_80 have no TF32.
+    """
+    if IS_HALF and (target_info.cuda_capability_geq(8) or not target_info.is_cuda()):
+        high = (a.to(tl.int32, bitcast=True) >> 13 << 13).to(tl.float32, bitcast=True)
+        sums = tl.dot(a - high, b, sums, input_precision="tf32")
+        sums = tl.dot(high, b, sums, input_precision="tf32")
+    else:
+        sums = tl.dot(a, b, sums, input_precision="ieee")
+    return sums
 
 
 @triton.jit
@@ -32,9 +49,10 @@ def attention(
     scale: tl.tensor,
     softcap: tl.tensor,
     DIM: tl.constexpr,
+    PIECE: tl.constexpr,
     QUERIES: tl.constexpr,
     SLOTS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    IS_HALF: tl.constexpr,
 ) -> None:
     program, d, group = tl.program_id(0).to(tl.int64), tl.arange(0, DIM), heads // kv_heads
     tile, kv_head = program % tiles, program // tiles % kv_heads
@@ -48,8 +66,6 @@ def attention(
     own = tl.minimum(own, count * group - 1)  # a spare query repeats the last
     head, ends = kv_head * group + own % group, tl.load(lengths + row) - count + own // group + 1
     index, in_head = (first_token + own // group) * heads + head, (d < dim)[None, :]
-    own_queries = queries + index[:, None] * dim + d[None, :]
-    query = tl.load(own_queries, in_head, 0.0)
 
     oldest = tl.maximum(tl.min(ends, 0) - window, 0)
     newest = tl.where(tile * QUERIES < count * group, tl.max(ends, 0), oldest)
@@ -61,12 +77,15 @@ def attention(
     while first < end:
         at = tl.arange(0, SLOTS) + first
         slot = tl.load(slots + row * capacity + tl.minimum(at, end - 1))
-        cells = ((slot * kv_heads + kv_head) * dim)[:, None] + d[None, :]
-        k = tl.where(in_head, tl.load(keys + cells, in_head).to(tl.float32), 0.0)
-        v = tl.where(in_head, tl.load(values + cells, in_head).to(tl.float32), 0.0)
-        if DIM > 128:  # too wide to stay in registers
-            query = tl.load(own_queries, in_head, 0.0, volatile=True)
-        scores = tl.dot(query, tl.trans(k), input_precision=PRECISION) * scale
+        cells, scores = (slot * kv_heads + kv_head) * dim, tl.zeros([QUERIES, SLOTS], tl.float32)
+        for piece in tl.static_range(0, DIM, PIECE):  # whole, wide heads would not fit a T4
+            e = piece + tl.arange(0, PIECE)[None, :]
+            query = tl.load(queries + index[:, None] * dim + e, e < dim, 0.0, volatile=DIM > PIECE)
+            k = tl.where(e < dim, tl.load(keys + cells[:, None] + e, e < dim).to(tl.float32), 0.0)
+            scores = product(query, tl.trans(k), scores, IS_HALF)
+        scores *= scale
+        v = tl.load(values + cells[:, None] + d[None, :], in_head)
+        v = tl.where(in_head, v.to(tl.float32), 0.0)
         if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)
         behind = ends[:, None] - at[None, :]
@@ -77,7 +96,7 @@ def attention(
         higher = tl.maximum(top, tl.max(scores, 1))
         fade, weights = tl.exp(top - higher), tl.exp(scores - higher[:, None])
         total = total * fade + tl.sum(weights, 1)
-        sums = tl.dot(weights, v, sums * fade[:, None], input_precision=PRECISION)
+        sums = product(weights, v, sums * fade[:, None], IS_HALF)
         top = higher
         first += SLOTS
 

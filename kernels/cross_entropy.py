@@ -90,7 +90,7 @@ def cross_entropy(
         done = 0
         while done < vocab:
             ids = lanes + done
-            logit_block = read_capped(row, ids, live, softcap)
+            logit_block = read_capped(row, ids, ids < tl.where(live, vocab, 0), softcap)
             others = tl.exp2((logit_block - top) * scale) * factor
             result = tl.where(ids == target, at_target, others)
             if entropies is not None:

@@ -11,13 +11,14 @@ A cutoff is (logit, last id): it keeps the higher logits, and the equal ones up 
 import triton
 import triton.language as tl
 
-from normfast._kernels.convert import FLT_MAX, INF, LOG2E, softmax_scale, wide
+from normfast._kernels.convert import FLT_MAX, INF, LOG2E, positive_float, softmax_scale, wide
 
 CHUNK = tl.constexpr(256)
 EVERY_ID = tl.constexpr(2**31 - 1)
 MAXIMA, SUMS, MASSES, LIST = (tl.constexpr(i) for i in range(4))
-# What a select weighs: chunks by their maxima, tokens by logit, their mass, or ties by id.
-BY_CHUNK, BY_TOKEN, BY_MASS, BY_ID = (tl.constexpr(i) for i in range(4))
+# What a select weighs: chunks by their maxima, tokens by logit, their mass in fp64 or roughly
+# in fp32, or ties by id.
+BY_CHUNK, BY_TOKEN, BY_MASS, BY_ROUGH_MASS, BY_ID = (tl.constexpr(i) for i in range(5))
 
 
 @triton.jit
@@ -192,6 +193,8 @@ def tally(
             keys, present = -ids, present & (x == tie)
         if BY == BY_MASS:
             weights = tl.exp2((x.to(tl.float64) - top.to(tl.float64)) * scale)
+        elif BY == BY_ROUGH_MASS:
+            weights = tl.exp2((x - top) * positive_float(scale))
         else:
             weights = present.to(tl.int32)
         a += tl.sum(tl.where(keys >= pivots[0], weights, 0)).to(tl.float64)
@@ -237,17 +240,17 @@ def last_tie(
     row: tl.tuple,
     items: tl.tuple,
     logit: tl.tensor,
+    above: tl.tensor,
+    through: tl.tensor,
+    each: tl.tensor,
     target: tl.tensor,
-    BY: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The id at which the tokens that equal `logit` bring the running weight to `target`."""
+    """The id at which the tokens that equal `logit` bring the running weight to `target`.
+
+    That weight is `above` before them and `through` after them, and they weigh `each`.
+    """
     count, top, scale, _ = items
-    key = to_key(row, logit)
-    above, through, _ = tally(row, items, (key + 1, key, key), BY, TILE)
-    each = (
-        tl.exp2((logit.to(tl.float64) - top.to(tl.float64)) * scale) if BY == BY_MASS else wide(1)
-    )
     wanted = tl.maximum(tl.ceil((target - above) / each), wide(1))
     last_id = tl.full([], EVERY_ID, tl.int32)
     if wanted + 0.5 < (through - above) / each:
@@ -260,7 +263,9 @@ def last_tie(
 def best(row: tl.tuple, top: tl.tensor, n: tl.tensor, TILE: tl.constexpr) -> tl.tuple:
     """The cutoff of exactly the n best tokens, with those at -inf if need be. n is at most V."""
     logit, items = kth(row, top, wide(0) + n, TILE)
-    return logit, last_tie(row, items, logit, wide(0) + n, BY_TOKEN, TILE)
+    key = to_key(row, logit)
+    above, through, _ = tally(row, items, (key + 1, key, key), BY_TOKEN, TILE)
+    return logit, last_tie(row, items, logit, above, through, wide(1), wide(0) + n, TILE)
 
 
 @triton.jit
@@ -284,9 +289,21 @@ def min_p_floor(top: tl.tensor, filters: tl.tuple) -> tl.tensor:
 def top_p_cutoff(
     row: tl.tuple, top: tl.tensor, filters: tl.tuple, floor: tl.tensor, TILE: tl.constexpr
 ) -> tl.tuple:
-    """The fewest tokens from `floor` up that hold the share p of their mass, in fp64."""
+    """The fewest tokens from `floor` up that hold the share p of their mass.
+
+    Most GPUs are slow in fp64. So the search is in fp32, and one pass in fp64 confirms its result.
+    Only if rounding has misled it is the search made again, in fp64.
+    """
     scale = tl.minimum(wide(LOG2E) / filters[0], wide(1e308))
-    items, low = (list_chunks(row, floor), top, scale, top), to_key(row, floor)
-    target = filters[2] * tally(row, items, (low, low, low), BY_MASS, TILE)[0]
-    logit = from_key(row, cross(row, items, low, to_key(row, top), target, BY_MASS, TILE))
-    return logit, last_tie(row, items, logit, target, BY_MASS, TILE)
+    items = list_chunks(row, floor), top, scale, top
+    low, high = to_key(row, floor), to_key(row, top)
+    rough = filters[2] * tally(row, items, (low, low, low), BY_ROUGH_MASS, TILE)[0]
+    key = cross(row, items, low, high, rough, BY_ROUGH_MASS, TILE)
+    total, above, through = tally(row, items, (low, key + 1, key), BY_MASS, TILE)
+    target = filters[2] * total
+    if (above >= target) | (through < target):
+        key = cross(row, items, low, high, target, BY_MASS, TILE)
+        above, through, _ = tally(row, items, (key + 1, key, key), BY_MASS, TILE)
+    logit = from_key(row, key)
+    each = tl.exp2((logit.to(tl.float64) - top.to(tl.float64)) * scale)
+    return logit, last_tie(row, items, logit, above, through, each, target, TILE)

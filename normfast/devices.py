@@ -20,6 +20,8 @@ def usable_devices() -> list[torch.device]:
 
 def has_bf16(device: torch.device) -> bool:
     """Whether it multiplies in bfloat16 itself. Emulating that is many times slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
     features = torch.cpu.get_capabilities()
     return device.type != "cpu" or any(map(features.get, ("amx_bf16", "avx512_bf16", "bf16")))
 

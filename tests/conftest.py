@@ -51,11 +51,16 @@ def pytest_configure(config):
         pretend.install()
     elif device == "cpu" and "triton" in chosen:
         os.environ["TRITON_INTERPRET"] = "1"
+        from tests.gpu import interpreter
+
+        interpreter.install()
     elif device == "cpu" and "cuda" in chosen:
         from tests.gpu import emulation
 
         emulation.install()
         backends._BEST_FIRST["cpu"] += ("cuda",)
+    if device != "cpu":  # or a wrong kernel would pass every test, on the next back end
+        config.addinivalue_line("filterwarnings", "error:normfast is using .* failed")
     if only := config.option.device_backend:
         backends._BEST_FIRST[device] = (only,)
         if backends.select(torch.device(device)).name != only:

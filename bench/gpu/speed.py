@@ -1,4 +1,6 @@
-"""Each GPU back end beside its peers, in bf16, on random weights and logits. Prints Markdown.
+"""Each GPU back end beside its peers, on random weights and logits. Prints Markdown.
+
+The work is in bf16, or in fp16 on a GPU that has no bf16.
 
 python bench/gpu/speed.py [sampling] [loss] [generate] [rl_step] [compiled_peer]
 """
@@ -14,6 +16,7 @@ from importlib.util import find_spec
 from itertools import pairwise, product
 from statistics import median
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers as hf
@@ -23,7 +26,7 @@ from torch.nn import functional
 
 import normfast
 from normfast.decoding.graph import Graphed
-from normfast.devices import choose_device
+from normfast.devices import choose_device, has_bf16
 from normfast.ops import backend
 
 Work = Callable[[], object]
@@ -66,16 +69,21 @@ def graph_seconds(work: Callable[[], Tensor], sizes: Sizes) -> float:
     return each
 
 
-def on_each_backend(label: str, measure: Callable[[], float]) -> dict[str, Callable[[], float]]:
-    def forced(name: str) -> float:
-        os.environ["NORMFAST_BACKEND"] = name
-        try:
-            return measure()
-        finally:
-            del os.environ["NORMFAST_BACKEND"]
+def half() -> torch.dtype:
+    return torch.bfloat16 if has_bf16(choose_device()) else torch.float16
 
+
+def under(measure: Callable[[], float], **environment: str) -> Callable[[], float]:
+    def changed() -> float:
+        with mock.patch.dict(os.environ, environment):
+            return measure()
+
+    return changed
+
+
+def on_each_backend(label: str, measure: Callable[[], float]) -> dict[str, Callable[[], float]]:
     names = backend.candidates(choose_device())
-    return {f"normfast ({name}){label}": partial(forced, name) for name in names}
+    return {f"normfast ({name}){label}": under(measure, NORMFAST_BACKEND=name) for name in names}
 
 
 def rows(work: str, entries: dict[str, Callable[[], float]]) -> Iterator[str]:
@@ -101,7 +109,7 @@ def sampling(sizes: Sizes) -> Iterator[str]:
         return partial(graph_seconds, partial(function, *arguments), sizes)
 
     for count in sizes.sampled_rows:
-        logits = (3 * torch.randn(count, sizes.vocab, device=choose_device())).bfloat16()
+        logits = (3 * torch.randn(count, sizes.vocab, device=choose_device())).to(half())
         seeds = torch.arange(count, device=logits.device)
         ours = partial(normfast.sample, top_k=50, top_p=0.9, seeds=seeds)
         entries = on_each_backend("", graphed(ours, logits))
@@ -117,7 +125,7 @@ def sampling(sizes: Sizes) -> Iterator[str]:
 
 def loss(sizes: Sizes) -> Iterator[str]:
     device, shape = choose_device(), (sizes.loss_rows, sizes.vocab)
-    logits = torch.randn(shape, dtype=torch.bfloat16, device=device)
+    logits = torch.randn(shape, dtype=half(), device=device)
     targets = torch.randint(sizes.vocab, shape[:1], device=device)
     weights = torch.randn(shape[:1], device=device)
 
@@ -146,7 +154,7 @@ def loss(sizes: Sizes) -> Iterator[str]:
     yield from rows(f"loss, forward and backward, {shape[0]:,} × {shape[1]:,}", entries)
 
 
-def llama(sizes: Sizes, dtype: torch.dtype = torch.bfloat16) -> Any:
+def llama(sizes: Sizes, dtype: torch.dtype) -> Any:
     heads = sizes.width // sizes.head_dim
     config = hf.LlamaConfig(
         vocab_size=sizes.vocab,
@@ -179,19 +187,20 @@ def timed_generate(
 
 
 def generate(sizes: Sizes) -> Iterator[str]:
-    model = llama(sizes)
+    model = llama(sizes, half())
     frozen = partial(normfast.patch, frozen=True, cache_bytes=0)  # so it still reads each prompt
     for name, arguments in workloads(sizes):
         timed = partial(timed_generate, model, sizes, arguments)
         entries = on_each_backend("", partial(timed, normfast.patch))
-        entries["normfast, frozen"] = partial(timed, frozen)
+        kept = under(partial(timed, frozen), NORMFAST_CUDA_GRAPHS="keep")
+        entries["normfast, frozen with kept graphs"] = kept
         entries["transformers"] = partial(timed, normfast.unpatch)
         yield from rows(name, entries)
 
 
 def compiled_peer(sizes: Sizes, prepares_only: bool = False) -> Iterator[str]:
     """transformers compiles its step when it has a static cache. The compiling is not timed."""
-    model = llama(sizes)
+    model = llama(sizes, half())
     for name, arguments in workloads(sizes):
         static = arguments | {"cache_implementation": "static"}
         if prepares_only:
@@ -229,7 +238,7 @@ def rl_step(sizes: Sizes) -> Iterator[str]:
                 reward=reward,
                 objective="grpo",
                 trainable="lora",
-                precision="bf16",
+                precision="bf16" if half() == torch.bfloat16 else "fp16",
                 steps=2 + sizes.model_rounds,
                 prompts_per_step=4,
                 samples_per_prompt=8,
@@ -242,7 +251,8 @@ def rl_step(sizes: Sizes) -> Iterator[str]:
         return median(b - a for a, b in pairwise(calls[-1 - sizes.model_rounds :]))
 
     work = f"GRPO step, Llama with LoRA, 4 × 8 × ({len(ids[0])} + {sizes.new_tokens})"
-    yield from rows(work, {"normfast": measure})
+    kept = under(measure, NORMFAST_CUDA_GRAPHS="keep")
+    yield from rows(work, {"normfast": measure, "normfast, with kept graphs": kept})
 
 
 PARTS = {part.__name__: part for part in (sampling, loss, generate, rl_step, compiled_peer)}

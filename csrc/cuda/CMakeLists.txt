@@ -1,6 +1,6 @@
-# Ampere and Hopper, with PTX for what comes after. The CUDAARCHS variable chooses others.
+# Turing, Ampere and Hopper, with PTX for what comes after. The CUDAARCHS variable chooses others.
 if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)
 endif()
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)

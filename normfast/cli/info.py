@@ -8,9 +8,10 @@ from typer import Exit, Option
 
 import normfast
 from normfast.cli.terminal import say
-from normfast.devices import choose_device, usable_devices
+from normfast.devices import choose_device, has_bf16, usable_devices
 from normfast.ops import backend
 from normfast.ops.check import check as verdicts
+from normfast.ops.library import FLOATS
 
 
 def _explain(name: str) -> None:
@@ -42,7 +43,9 @@ def info(
         _explain(model)
     failed = False
     for device in (cpu, *gpus) if check else ():
-        for verdict in verdicts(device):
+        # A GPU that lacks bf16 may also lack cuBLAS's products in it, which is no fault of ours.
+        lacks = None if device == cpu or has_bf16(device) else torch.bfloat16
+        for verdict in verdicts(device, [x for x in FLOATS if x != lacks]):
             say(f"{verdict.name}: {verdict.outcome}")
             failed |= verdict.failed
     if failed:

@@ -8,6 +8,7 @@ import torch
 from normfast.decoding.batch import Batch
 from normfast.decoding.cache import Cache, PagedCache
 from normfast.decoding.general import GeneralBatch
+from normfast.decoding.graph import graph_mode
 from normfast.decoding.native import NativeBatch
 from normfast.decoding.packed import PackedModel
 from normfast.decoding.packed_batch import PackedBatch, Prefill
@@ -42,11 +43,12 @@ class Decoder:
             self.model = model if way.modified or "forward" in vars(model) else shallow_copy(model)
 
     def keep_graphs(self, is_frozen: bool = False) -> bool:
-        """Keep CUDA graphs from one batch to the next, and return whether it has any to keep.
+        """Keep CUDA graphs from one batch to the next, if the user has asked for that.
 
-        The weights must then stay at their addresses, and if `is_frozen`, keep their values too.
+        Returns whether it keeps them. The weights must then stay at their addresses, and if
+        `is_frozen`, keep their values too.
         """
-        if self.packed is not None and self.packed.uses_graphs:
+        if self.packed and self.packed.uses_graphs and graph_mode(self.device) == "keep":
             self.graphs = StepGraphs(self.packed, self.way.name == "native", True, is_frozen)
         return self.graphs is not None
 
@@ -65,9 +67,10 @@ class Decoder:
         """Return a batch of the rows of `cache`. The way must be packed or native."""
         assert self.packed is not None
         is_native, graphs = self.way.name == "native" and not self.sharded, self.graphs
-        if not self.packed.uses_graphs:
+        mode = graph_mode(self.device) if self.packed.uses_graphs else None
+        if mode is None or (mode == "off" and not is_native):
             kind = NativeBatch if is_native and not self.static else PackedBatch
             return kind(self.packed, cache, prefill)
-        if not (graphs and isinstance(cache, PagedCache) and graphs.lend(cache)):
+        if not (mode == "keep" and graphs and isinstance(cache, PagedCache) and graphs.lend(cache)):
             graphs = StepGraphs(self.packed, is_native)
         return PackedBatch(self.packed, cache, prefill, graphs)

@@ -57,12 +57,13 @@ class Extend:
 
         groups = defaultdict(list)
         for index, (_, start, end) in enumerate(spans):
-            # A GPU pays for launches, so there spans of similar length share one. Their padding
-            # repeats their last token, and comes after all the tokens whose output is used.
-            size = end - start if table.is_cpu else 1 << (end - start - 1).bit_length()
-            groups[start, size].append(index)
+            # A GPU pays for launches, so there spans within a power of two share one, padded
+            # to the longest. Padding repeats the last token, after all those whose output is used.
+            kind = end - start if table.is_cpu else (end - start - 1).bit_length()
+            groups[start, kind].append(index)
         queries, keys, places, done = [], [], torch.empty_like(firsts), 0
-        for (start, size), listed in groups.items():
+        for (start, _), listed in groups.items():
+            size = max(spans[index].end for index in listed) - start
             members = rows.new_tensor(listed)[:, None]
             columns = torch.arange(start + size, device="cpu").minimum(ends[members] - 1)
             queries.append((firsts[members] + columns[:, start:] - start).flatten())

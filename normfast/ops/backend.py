@@ -7,15 +7,18 @@ import os
 import torch
 
 from normfast.notices import warn
-from normfast.ops.filters import NO_FILTERS
+from normfast.ops.checked import Checked
+from normfast.ops.first_use import Fallbacks, first_line
 from normfast.ops.reference import Reference
+
+__all__ = ["candidates", "first_line", "load", "select"]
 
 _NAMES = ("cpu", "cuda", "triton", "reference")
 _BEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 
 def select(device: torch.device) -> Reference:
-    """Return the back end for tensors on `device`."""
+    """Return the back end for tensors on `device`. A GPU's checks each kernel's first use."""
     environ = os.environ
     return _select(device, environ.get("NORMFAST_BACKEND"), environ.get("NORMFAST_CPU_ISA"))
 
@@ -26,17 +29,10 @@ def candidates(device: torch.device) -> tuple[str, ...]:
 
 
 def load(name: str, device: torch.device, isa: str | None = None) -> Reference:
-    """Return that back end, once it has shown that it launches on `device`."""
+    """Return that back end itself, whose results nothing checks."""
     kind = getattr(importlib.import_module(f"normfast.ops.{name}"), name.title())
     kernels: Reference = kind(isa) if name == "cpu" else kind()
-    logits = torch.zeros(1, 2, dtype=torch.float32, device=device)
-    seeds = torch.zeros(1, dtype=torch.int64, device=device)
-    kernels.sample(logits, NO_FILTERS, seeds, 0, False)
     return kernels
-
-
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 @functools.cache
@@ -49,11 +45,12 @@ def _select(device: torch.device, forced: str | None, isa: str | None) -> Refere
     if forced and forced not in candidates(device) and not interpreted:
         raise ValueError(f"NORMFAST_BACKEND={forced} is not available for {device.type} tensors")
     chosen, failures = Reference(), []
-    for name in (forced,) if forced else candidates(device):
+    names = (forced,) if forced else candidates(device)
+    for name in names:
         try:
             chosen = load(name, device, isa)
             break
-        except Exception as error:  # a missing module, an old driver, a compiler that fails...
+        except Exception as error:  # a missing module or library, an instruction set that is absent
             cause = first_line(error)
             if forced or (isa and name == "cpu"):
                 variable = f"NORMFAST_BACKEND={forced}" if forced else f"NORMFAST_CPU_ISA={isa}"
@@ -62,4 +59,8 @@ def _select(device: torch.device, forced: str | None, isa: str | None) -> Refere
     if failures or chosen.name == "reference":
         causes = " and ".join(failures) or f"it has no kernels for {device.type}"
         warn(f"normfast is using its {chosen.name} back end: {causes}")
-    return chosen
+    if device.type == "cpu" or chosen.name == "reference":
+        return chosen
+    options = [*names[len(failures) :], "reference"]
+    backends = Fallbacks(device, options, "its {} back end", bool(forced))
+    return Checked(backends, functools.cache(lambda name: load(name, device)))

@@ -1,6 +1,6 @@
 """Every back end on this machine against the reference, which runs on the CPU."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from normfast.ops.blocks import (
     Projection,
 )
 from normfast.ops.filters import Filters
+from normfast.ops.first_use import first_line
 from normfast.ops.library import FLOATS
 from normfast.ops.quantized import BITS, QuantizedWeight, rounded_inputs
 from normfast.ops.reference import Reference, Scoring
@@ -184,6 +185,7 @@ def step_agrees(device: torch.device, dtype: torch.dtype) -> bool:
     return all(torch.allclose(x.cpu().float(), y.float(), tolerance, tolerance) for x, y in pairs)
 
 
+_Dtypes = Sequence[torch.dtype]
 _Op = Callable[[Reference, Tensor, Tensor], Any]
 _OPS: list[_Op] = [_sample, _filter_logits, _beam_step, _loss, _attention, _span_attention]
 _CPU_OPS: list[_Op] = [_linear, _quantized_linear, _blocks]
@@ -204,11 +206,13 @@ def _assert_close(ours: Any, expected: Any, op: _Op, dtype: torch.dtype) -> None
     torch.testing.assert_close(ours, expected, check_device=False, **tolerance)
 
 
-def disagreements(kernels: Reference, device: torch.device) -> Iterator[str]:
+def disagreements(
+    kernels: Reference, device: torch.device, dtypes: _Dtypes = FLOATS
+) -> Iterator[str]:
     """Return the ops, with their dtypes, on which `kernels` differ from the reference."""
     drawn = 4 * torch.randn(4, _VOCAB, generator=torch.Generator().manual_seed(0))
     ids = torch.arange(4)
-    for dtype in FLOATS:
+    for dtype in dtypes:
         name = str(dtype).removeprefix("torch.")
         for op in _OPS + (_CPU_OPS if device.type == "cpu" else []):
             ours = op(kernels, drawn.to(device, dtype, copy=True), ids.to(device))
@@ -229,18 +233,18 @@ def _builds(name: str) -> list[str | None]:
     return list(BUILDS)
 
 
-def check(device: torch.device) -> Iterator[Verdict]:
+def check(device: torch.device, dtypes: _Dtypes = FLOATS) -> Iterator[Verdict]:
     """Return a verdict on each back end, and each instruction set, that could serve `device`."""
     for name in backend.candidates(device):
         label = f"{name} on {device}"
         try:
             for isa in _builds(name):
                 label = f"{isa or name} on {device}"
-                wrong = ", ".join(disagreements(backend.load(name, device, isa), device))
+                wrong = ", ".join(disagreements(backend.load(name, device, isa), device, dtypes))
                 yield Verdict(
                     label, f"WRONG: {wrong}" if wrong else "matches the reference", bool(wrong)
                 )
         except ModuleNotFoundError as error:
             yield Verdict(label, f"not installed ({error})", False)
         except Exception as error:  # an old driver, a compiler that fails...
-            yield Verdict(label, f"FAILED: {backend.first_line(error)}", True)
+            yield Verdict(label, f"FAILED: {first_line(error)}", True)

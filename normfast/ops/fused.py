@@ -16,7 +16,7 @@ from normfast.ops.reference import Reference, Scoring, beam_error
 _MERGED = 1 << 13  # a GPU's merge of beam offers is quadratic, and beyond this a sort is faster
 _HEAD_DIM = 256  # the most that a GPU's attention holds in registers
 _SHORT_SPAN = 32  # tokens. On a GPU, a longer one repays gathering its keys for torch's attention.
-_SPAN_KEYS, MOST_SPANS = 256, 64  # the fewest keys that are worth a span, and the most of those
+SPAN_KEYS, MOST_SPANS = 256, 64  # the fewest keys that are worth a span, and the most of those
 _SPAN_QUERIES = 1 << 14  # times their spans, which is enough to fill a GPU
 
 
@@ -192,8 +192,8 @@ class Fused(Reference, ABC):
         lengths: Tensor,
         scoring: Scoring,
     ) -> Tensor:
-        if not _has_kernel(keys, values):
-            return super().attention(queries.to(keys.dtype), keys, values, slots, lengths, scoring)
+        if not has_attention_kernel(keys, values):
+            return super().attention(queries, keys, values, slots, lengths, scoring)
         return self._attention(queries, keys, values, slots, lengths, scoring, None, 1)
 
     def prefers_span_attention(self, dtype: torch.dtype, most: int) -> bool:
@@ -210,7 +210,7 @@ class Fused(Reference, ABC):
         scoring: Scoring,
         most: int | None = None,
     ) -> Tensor:
-        if not _has_kernel(keys, values) or scoring.bias is not None:
+        if not has_attention_kernel(keys, values) or scoring.bias is not None:
             return super().span_attention(queries, keys, values, slots, lengths, counts, scoring)
         most = most or len(queries) - len(counts) + 1
         return self._attention(queries, keys, values, slots, lengths, scoring, dense(counts), most)
@@ -236,7 +236,7 @@ class Fused(Reference, ABC):
         return out.to(values.dtype)
 
 
-def _has_kernel(keys: Tensor, values: Tensor) -> bool:
+def has_attention_kernel(keys: Tensor, values: Tensor) -> bool:
     return keys.dtype in FLOATS and keys.shape == values.shape and keys.shape[2] <= _HEAD_DIM
 
 
@@ -246,7 +246,7 @@ def span_results(queries: Tensor, capacity: int) -> Tensor:
     The spans follow from the shapes alone, so a CUDA graph can replay the launch.
     """
     tokens, heads, dim = queries.shape
-    spans = min(-(-capacity // _SPAN_KEYS), _SPAN_QUERIES // max(1, tokens * heads), MOST_SPANS)
+    spans = min(-(-capacity // SPAN_KEYS), _SPAN_QUERIES // max(1, tokens * heads), MOST_SPANS)
     return queries.new_empty(tokens if spans > 1 else 0, heads, max(1, spans), dim + 2)
 
 

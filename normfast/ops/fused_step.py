@@ -2,6 +2,7 @@
 
 A Llama block takes seven products, one or two launches of attention, and four fused launches: two
 that add to the residual and normalise it, one that rotates and writes the KV cache, and the gate.
+With `compare`, each of those launches is compared with its reference, on the same inputs.
 """
 
 import functools
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from normfast.ops import backend
+from normfast.ops import backend, reference_blocks
 from normfast.ops.blocks import (
     Activation,
     Attention,
@@ -23,8 +24,10 @@ from normfast.ops.blocks import (
     Projection,
     Projections,
 )
+from normfast.ops.first_use import Fallbacks, first_line, require_close
 from normfast.ops.reference import Scoring
 
+FUSED, PACKED = "its fused step", "the packed way"
 _BLOCK = 1024  # values that a program of the gate takes
 _NO_NORM = None, None, 0.0, 0.0, 0
 
@@ -35,19 +38,24 @@ def _launch(name: str, programs: int, *arguments: Any, **constants: Any) -> None
 
 
 @functools.cache
-def _launch_failure(device: torch.device) -> str | None:
+def _import_failure() -> str | None:
     try:
-        _activate([torch.zeros(1, 16, dtype=torch.float32, device=device)], Activation.SILU)
-    except Exception as error:  # a missing module, an old driver, a compiler that fails...
-        return backend.first_line(error)
+        importlib.import_module("normfast._kernels.step")
+    except Exception as error:  # a missing module, or a version of Triton that is too old
+        return first_line(error)
     return None
+
+
+@functools.cache
+def fallbacks(device: torch.device) -> Fallbacks:
+    return Fallbacks(device, [FUSED, PACKED])
 
 
 def unavailable(device: torch.device) -> str | None:
     """Say why `run_step` cannot run on `device`, if it cannot."""
     if not backend.candidates(device) or backend.select(device).name == "reference":
         return "it has no fused back end"
-    return _launch_failure(device)
+    return _import_failure() or fallbacks(device).failure
 
 
 def _power_of_2(size: int) -> int:
@@ -79,21 +87,25 @@ def _project(x: Tensor, layers: Projections) -> list[Tensor]:
     return outputs
 
 
-def _activate(parts: list[Tensor], activation: Activation) -> Tensor:
+def _activate(parts: list[Tensor], activation: Activation, compare: bool) -> Tensor:
     """Activate the first of the [N, dim] parts, and multiply by any second."""
     gate, up = parts if len(parts) == 2 else (parts[0], None)
     (tokens, dim), out = gate.shape, gate.new_empty(gate.shape)
     inputs = gate, up, gate.stride(0), out, dim
     programs = tokens * -(-dim // _BLOCK)
     _launch("activate", programs, *inputs, ACTIVATION=int(activation), BLOCK=_BLOCK)
+    if compare:
+        factor = 1 if up is None else up.float()
+        expected = reference_blocks.ACTIVATIONS[activation](gate.float()) * factor
+        require_close("activate", out, expected)
     return out
 
 
-def _feed_forward(x: Tensor, mlp: Mlp) -> Tensor:
+def _feed_forward(x: Tensor, mlp: Mlp, compare: bool) -> Tensor:
     parts = _project(x, mlp.up)
     if mlp.gated and len(parts) == 1:
         parts = list(parts[0].chunk(2, 1))
-    return _project(_activate(parts, mlp.activation), mlp.down)[0]
+    return _project(_activate(parts, mlp.activation, compare), mlp.down)[0]
 
 
 def _heads(parts: list[Tensor], layer: Attention) -> list[Tensor]:
@@ -107,7 +119,7 @@ def _heads(parts: list[Tensor], layer: Attention) -> list[Tensor]:
 
 
 def _rotate_and_store(
-    x: Tensor,
+    heads: list[Tensor],
     layer: Attention,
     stored: list[Tensor],
     slots: Tensor,
@@ -115,11 +127,11 @@ def _rotate_and_store(
     positions: Tensor,
 ) -> Tensor:
     """Write the tokens' keys and values to their `slots`, and return their fp32 queries."""
-    q, k, v = _heads(_project(x, layer.qkv), layer)
+    q, k, v = heads
     out = q.new_empty(q.shape, dtype=torch.float32)
     norms = (layer.query_norm, layer.key_norm)
     _launch(
-        *("rotate_and_store", len(x), q, k, v, q.stride(0), k.stride(0), q.stride(1)),
+        *("rotate_and_store", len(q), q, k, v, q.stride(0), k.stride(0), q.stride(1)),
         *(out, *stored, slots, layer.heads, layer.kv_heads, layer.dim),
         *(rotations, positions, 0 if rotations is None else rotations.shape[1] // 2),
         *(x for norm in norms for x in (len(norm.weight) if norm else 0, *_arguments(norm))),
@@ -131,6 +143,24 @@ def _rotate_and_store(
     return out
 
 
+def _compare_rotation(
+    heads: list[Tensor], layer: Attention, rotations: Tensor | None, positions: Tensor
+) -> None:
+    """Launch on a small cache of its own, in which a stray write shows and does no harm."""
+    q, k, v = (x.float() for x in heads)
+    q = reference_blocks.normalize(q.flatten(1), layer.query_norm).view(q.shape)
+    k = reference_blocks.normalize(k.flatten(1), layer.key_norm).view(k.shape)
+    if rotations is not None:
+        q, k = (reference_blocks.rotate(x, rotations[positions]) for x in (q, k))
+    slots = 2 * torch.arange(len(q), 0, -1, device=q.device) - 1
+    stored = [x.new_zeros(2 * len(x) + 1, *x.shape[1:]) for x in heads[1:]]
+    queries = _rotate_and_store(heads, layer, stored, slots, rotations, positions)
+    require_close("rotate_and_store", queries, q)
+    for ours, new in zip(stored, (k, v), strict=True):
+        expected = new.new_zeros(ours.shape).index_copy_(0, slots, new)
+        require_close("rotate_and_store", ours, expected)
+
+
 def run_step(
     model: Blocks,
     buffers: Buffers,
@@ -138,6 +168,8 @@ def run_step(
     slots: Tensor,
     lengths: Tensor,
     positions: Tensor | None = None,
+    *,
+    compare: bool = False,
 ) -> Tensor:
     """Do what `RunBlocks` describes for one token in each row, with no host sync.
 
@@ -153,7 +185,12 @@ def run_step(
         """Add `scale` times the normalised update to the residual, and return that, normalised."""
         out = hidden.new_empty(hidden.shape, dtype=buffers.cache[0].dtype)
         inputs = hidden, update, out, width, float(scale), *_arguments(after), *_arguments(norm)
+        before = hidden.clone() if compare else None
         _launch("add_and_normalize", tokens, *inputs, DIM=_power_of_2(width), num_warps=8)
+        if before is not None:
+            added = 0 if update is None else reference_blocks.normalize(update.float(), after)
+            require_close("add_and_normalize", hidden, before + scale * added)
+            require_close("add_and_normalize", out, reference_blocks.normalize(hidden, norm))
         return out
 
     norms = [*(block.attention.before for block in model.blocks), model.final_norm]
@@ -161,12 +198,15 @@ def run_step(
     for index, (layer, mlp, parallel, scale) in enumerate(model.blocks):
         stored = [y.unflatten(1, (-1, layer.dim)) for y in buffers.cache[2 * index : 2 * index + 2]]
         rotations = buffers.rotations[layer.rotation] if layer.rotation >= 0 else None
-        queries = _rotate_and_store(x, layer, stored, new_slots, rotations, positions)
+        heads = _heads(_project(x, layer.qkv), layer)
+        if compare:
+            _compare_rotation(heads, layer, rotations, positions)
+        queries = _rotate_and_store(heads, layer, stored, new_slots, rotations, positions)
         scoring = Scoring(layer.scale, layer.window, layer.softcap)
         mixed = kernels.attention(queries, stored[0], stored[1], slots, lengths, scoring)
         early = normalize(mlp.before) if parallel else None
         x = normalize(mlp.before, _project(mixed.flatten(1), layer.out)[0], layer.after, scale)
-        update = _feed_forward(x if early is None else early, mlp)
+        update = _feed_forward(x if early is None else early, mlp, compare)
         x = normalize(norms[index + 1], update, mlp.after, scale)
         if buffers.kept is not None and index + 1 == buffers.kept_blocks:
             buffers.kept.index_copy_(0, new_slots, hidden.to(buffers.kept.dtype))

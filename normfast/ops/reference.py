@@ -95,6 +95,13 @@ def capped(logits: Tensor, softcap: float) -> Tensor:
     return logits.where(logits == -torch.inf, softcap * (logits / softcap).tanh())
 
 
+def span_tokens(lengths: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the row of each of the rows' last `counts` tokens, and that row's length up to it."""
+    rows = torch.repeat_interleave(counts)
+    later = counts.cumsum(0)[rows] - 1 - torch.arange(len(rows), device=rows.device)
+    return rows, lengths[rows] - later
+
+
 class Reference:
     """Also the interface of a back end. Arguments have been checked, and carry no autograd."""
 
@@ -255,7 +262,7 @@ class Reference:
         behind = lengths[:, None] - torch.arange(slots.shape[1], device=slots.device)
         visible = (behind > 0) & (behind <= (window or slots.shape[1]))
         slots = slots.where(visible, slots[:, :1])  # an unused slot may hold a NaN
-        grouped = queries.unflatten(1, (keys.shape[1], -1))
+        grouped = queries.to(keys.dtype).unflatten(1, (keys.shape[1], -1))
         scores = torch.einsum("rkgd,rlkd->rkgl", grouped, keys[slots]).float() * scale
         if softcap:
             scores = softcap * (scores / softcap).tanh()
@@ -283,9 +290,14 @@ class Reference:
         most: int | None = None,
     ) -> Tensor:
         """Do `attention` for the last counts[r] tokens of each row, whose queries are in order."""
-        rows = torch.repeat_interleave(counts)
-        later = counts.cumsum(0)[rows] - 1 - torch.arange(len(rows), device=rows.device)
-        return self.attention(queries, keys, values, slots[rows], lengths[rows] - later, scoring)
+        # Each token gathers its row's keys, so they are taken a step's worth at a time.
+        parts = (x.split(len(counts)) for x in (queries, *span_tokens(lengths, counts)))
+        return torch.cat(
+            [
+                self.attention(own, keys, values, slots[rows], ends, scoring)
+                for own, rows, ends in zip(*parts, strict=True)
+            ]
+        )
 
     def bind_blocks(self, model: Blocks, buffers: Buffers) -> RunBlocks:
         """Return the function that runs these blocks. It sees later changes to their tensors."""

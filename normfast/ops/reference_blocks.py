@@ -10,7 +10,7 @@ from torch.nn import functional
 from normfast.ops.blocks import Activation, Attention, Blocks, Buffers, Mlp, Norm, Projections
 from normfast.ops.quantized import QuantizedWeight, Weight, rounded_inputs
 
-_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: functional.silu,
     Activation.GELU: functional.gelu,
     Activation.GELU_TANH: partial(functional.gelu, approximate="tanh"),
@@ -35,7 +35,7 @@ def _project(x: Tensor, layers: Projections) -> Tensor:
     return torch.cat(outputs, 1)
 
 
-def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+def normalize(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     runs = x.reshape(len(x), -1, len(norm.weight))
@@ -46,7 +46,7 @@ def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
     return (runs if norm.bias is None else runs + norm.bias).flatten(1)
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+def rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     cos, sin = rotation[:, None].chunk(2, -1)
     pairs = cos.shape[-1]
     a, b, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], -1)
@@ -54,13 +54,13 @@ def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
 
 
 def _queries_keys_values(x: Tensor, layer: Attention, rotation: Tensor | None) -> list[Tensor]:
-    qkv = _project(_normalize(x, layer.before), layer.qkv)
+    qkv = _project(normalize(x, layer.before), layer.qkv)
     if layer.qkv_by_head:
         qkv = qkv.unflatten(1, (layer.heads, 3, -1)).transpose(1, 2).flatten(1)
     q, k, v = qkv.split([layer.heads * layer.dim, *[layer.kv_heads * layer.dim] * 2], 1)
-    q, k = _normalize(q, layer.query_norm), _normalize(k, layer.key_norm)
+    q, k = normalize(q, layer.query_norm), normalize(k, layer.key_norm)
     if rotation is not None:
-        q, k = (_rotate(y.unflatten(1, (-1, layer.dim)), rotation).flatten(1) for y in (q, k))
+        q, k = (rotate(y.unflatten(1, (-1, layer.dim)), rotation).flatten(1) for y in (q, k))
     return [q, k, v]
 
 
@@ -79,13 +79,13 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, layer: Attention) -> 
 
 
 def _feed_forward(x: Tensor, mlp: Mlp) -> Tensor:
-    inner, activate = _project(_normalize(x, mlp.before), mlp.up), _ACTIVATIONS[mlp.activation]
+    inner, activate = _project(normalize(x, mlp.before), mlp.up), ACTIVATIONS[mlp.activation]
     if mlp.gated:
         gate, up = inner.chunk(2, 1)
         inner = activate(gate) * up
     else:
         inner = activate(inner)
-    return _normalize(_project(inner, mlp.down), mlp.after)
+    return normalize(_project(inner, mlp.down), mlp.after)
 
 
 def run_blocks(
@@ -114,8 +114,8 @@ def run_blocks(
         keys[new_slots], values[new_slots] = k.to(keys.dtype), v.to(values.dtype)
         by_row = zip(q.split(counts.tolist()), rows, strict=True)
         mixed = torch.cat([_attend(own, keys[row], values[row], layer) for own, row in by_row])
-        attended = hidden + residual_scale * _normalize(_project(mixed, layer.out), layer.after)
+        attended = hidden + residual_scale * normalize(_project(mixed, layer.out), layer.after)
         hidden = attended + residual_scale * _feed_forward(hidden if parallel else attended, mlp)
         if buffers.kept is not None and index + 1 == buffers.kept_blocks:
             buffers.kept[new_slots] = hidden.to(buffers.kept.dtype)
-    return _normalize(hidden if every_token else hidden[counts.cumsum(0) - 1], model.final_norm)
+    return normalize(hidden if every_token else hidden[counts.cumsum(0) - 1], model.final_norm)

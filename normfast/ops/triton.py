@@ -155,11 +155,11 @@ class Triton(Fused):
             *(parts, heads, kv_heads, dim, capacity, tiles, spans, scoring.window or capacity),
             *(float(scoring.scale), float(scoring.softcap or 0)),
             DIM=width,
+            PIECE=min(width, 64),
             QUERIES=_QUERIES,
             SLOTS=32,
             num_warps=4 if width <= 64 else 8,
-            # TF32 holds a half-precision number exactly.
-            PRECISION="ieee" if keys.dtype == torch.float32 else "tf32",
+            IS_HALF=keys.dtype != torch.float32,
         )
         if spans > 1:
             merging = attention.merge_spans, tokens * heads, parts, out, dim, spans

@@ -20,8 +20,8 @@ def counted(device, monkeypatch):
             replay(graph)
 
         def counting_capture(graph):
-            tally.captured.append(graph)
-            capture_end(graph)
+            capture_end(graph)  # to hold the graph would be to destroy it at an unsafe time
+            tally.captured.append(SimpleNamespace(launches=getattr(graph, "launches", None)))
 
         with monkeypatch.context() as patch, warnings.catch_warnings(record=True) as caught:
             patch.setattr(graph, "replay", counting_replay)
@@ -35,6 +35,11 @@ def counted(device, monkeypatch):
         tally.syncs = sum("a synchronizing CUDA operation" in str(w.message) for w in caught)
 
     return count
+
+
+@pytest.fixture
+def kept_graphs(monkeypatch):
+    monkeypatch.setenv("NORMFAST_CUDA_GRAPHS", "keep")
 
 
 @pytest.fixture

@@ -2,10 +2,13 @@
 
 Like CUDA it refuses to mix its tensors with the CPU's, and can warn each time the host would
 wait for it. A captured graph replays the same operations on the same memory, and no Python.
+
+It has two of torch's rules for graphs. Destroying one frees the cuBLAS workspace of its stream,
+which other graphs may have recorded (pytorch#193402), and ends any capture (pytorch#161037).
 """
 
 import warnings
-from contextlib import nullcontext
+from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
@@ -27,12 +30,27 @@ _SYNCING = {
     *(aten.nonzero, aten.argwhere, aten.masked_select, aten.bincount, aten.histc),
     *(aten._unique, aten._unique2, aten.unique_dim, aten.unique_consecutive),
 }
+_PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm, aten.baddbmm}
+
+
+class Stream:
+    cuda_stream = 0
+    workspace = None  # cuBLAS's, which the first product on the stream allocates
+
+    def __init__(self, *_):
+        pass
+
+    def wait_stream(self, _):
+        pass
 
 
 class State:
     sync_debug_mode = "default"
     has_triton = False
     recording = None  # the steps of the graph being captured
+    workspaces = None  # those that its products use
+    is_invalidated = False  # that capture
+    stream = Stream()
 
 
 def _sync(cause):
@@ -40,6 +58,8 @@ def _sync(cause):
         raise RuntimeError(f"operation not permitted when stream is capturing: {cause}")
     if State.sync_debug_mode == "warn":
         warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+    if State.sync_debug_mode == "error":
+        raise RuntimeError("called a synchronizing CUDA operation")
 
 
 class Remote(torch.Tensor):
@@ -107,6 +127,10 @@ def _run(op, /, *args, **kwargs):
         return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
     leaves = torch.device(kwargs.get("device") or NAME).type == "cpu"
     _check(op, args, kwargs, leaves)
+    if op.overloadpacket in _PRODUCTS:
+        State.stream.workspace = State.stream.workspace or object()
+        if State.recording is not None:
+            State.workspaces.add(State.stream.workspace)
     inner, options = pytree.tree_map_only(Remote, lambda x: x.host, (args, kwargs))
     options |= {"device": "cpu"} if "device" in options else {}
     if op is aten.histc.default and not inner[0].is_floating_point():  # CUDA's takes integers
@@ -157,11 +181,21 @@ def enqueue(call):
 
 
 class Graph:
+    _stream = None
+
     def capture_begin(self, *_, **__):
         self._steps = State.recording = []
+        self._workspaces = State.workspaces = set()
+        self._stream, State.is_invalidated = State.stream, False
 
     def capture_end(self):
         State.recording = None
+        if State.is_invalidated:
+            raise RuntimeError("operation failed due to a previous error during capture")
+
+    def __del__(self):
+        if self._stream is not None:
+            self._stream.workspace, State.is_invalidated = None, True
 
     @property
     def launches(self):
@@ -171,30 +205,35 @@ class Graph:
         return None
 
     def replay(self):
+        if self._workspaces - {self._stream.workspace}:
+            raise RuntimeError("an illegal memory access: the cuBLAS workspace has been freed")
         for step in self._steps:
             step()
 
 
-class Stream:
-    cuda_stream = 0
+@contextmanager
+def _on_stream(stream):
+    before, State.stream = State.stream, stream
+    try:
+        yield
+    finally:
+        State.stream = before
 
-    def __init__(self, *_):
-        pass
 
-    def wait_stream(self, _):
-        pass
+def on_the_host(launch):
+    """Return a launch of Triton's that takes this device's tensors."""
+
+    def enqueued(*arguments, **constants):
+        arguments = pytree.tree_map_only(Remote, lambda x: x.host, arguments)
+        enqueue(partial(launch, *arguments, **constants))
+
+    return enqueued
 
 
 def _install_triton():
     """Triton's interpreter is slow, so the fused step is there only for a test that asks for it."""
-    launch = fused_step._launch
-
-    def on_the_host(*arguments, **constants):
-        arguments = pytree.tree_map_only(Remote, lambda x: x.host, arguments)
-        enqueue(partial(launch, *arguments, **constants))
-
-    fused_step._launch = on_the_host
-    fused_step._launch_failure = lambda _: None if State.has_triton else "it was not asked for"
+    fused_step._launch = on_the_host(fused_step._launch)
+    fused_step._import_failure = lambda: None if State.has_triton else "it was not asked for"
 
 
 def install():
@@ -208,10 +247,14 @@ def install():
     backend._BEST_FIRST[NAME] = ("cuda",)
     launch = Cuda._run
     Cuda._run = lambda *arguments: enqueue(partial(launch, *arguments))
-    torch.cuda.CUDAGraph, torch.cuda.Stream, torch.cuda.current_stream = Graph, Stream, Stream
+    torch.cuda.CUDAGraph, torch.cuda.Stream, torch.cuda.stream = Graph, Stream, _on_stream
+    torch.cuda.current_stream = lambda _=None: State.stream
+    torch.cuda.is_current_stream_capturing = lambda: State.recording is not None
+    torch.cuda.get_sync_debug_mode = lambda: ["default", "warn", "error"].index(
+        State.sync_debug_mode
+    )
     torch.cuda.set_sync_debug_mode = partial(setattr, State, "sync_debug_mode")
     torch.cuda.synchronize = lambda: None
     torch.cuda.mem_get_info = lambda _: (1 << 33, 1 << 33)
     PLAIN_TENSORS.add(Remote)
     _install_triton()
-    torch.cuda.stream = lambda _: nullcontext()

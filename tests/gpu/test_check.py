@@ -1,6 +1,8 @@
 """`make gpu-check`'s driver, with stand-ins for its stages."""
 
 import sys
+import tarfile
+import threading
 import time
 
 import pytest
@@ -64,3 +66,42 @@ def test_the_table_is_on_disk_while_a_stage_runs(stand_in, tmp_path):
     assert check.main(tmp_path)
     for row in ("triton: other ops | passed", "timing: sampling | STARTED", "racecheck | NOT RUN"):
         assert f"| {row} |" in tables["timing-sampling"]
+
+
+def archived(folder, name):
+    with tarfile.open(folder / "gpu-check.tar.gz") as archive:
+        return archive.extractfile(f"gpu-check/{name}").read().decode()
+
+
+def test_the_results_are_one_archive_at_every_stage(stand_in, tmp_path):
+    found = {}
+
+    @stand_in
+    def _(stage, log, deadline):
+        log.write_text(f"the log of {log.stem}")
+        found[log.stem] = archived(tmp_path, "logs/build.txt")  # all that a kill would leave
+        return "passed"
+
+    assert check.main(tmp_path)
+    assert found["timing-loss"] == "the log of build"
+    assert archived(tmp_path, "table.md") == (tmp_path / "table.md").read_text()
+    assert archived(tmp_path, "logs/racecheck.txt") == "the log of racecheck"
+
+
+def test_an_interrupted_check_ends_its_stage_and_archives_its_log(stand_in, monkeypatch, tmp_path):
+    code = "import time; print('so far'); time.sleep(600)"
+    stages = dict.fromkeys(["first", "second"], check.Stage([sys.executable, "-c", code]))
+    monkeypatch.setattr(check, "phases", lambda _: [check.Phase(stages, 600, parallel=False)])
+    monkeypatch.setattr(check, "stopping", threading.Event())
+    monkeypatch.setattr(check, "ARCHIVE_SECONDS", 0.05)
+    pack = check.Table.pack
+
+    def pack_and_interrupt(table):
+        pack(table)
+        if archived(tmp_path, "logs/first.txt"):
+            check.stopping.set()
+
+    monkeypatch.setattr(check.Table, "pack", pack_and_interrupt)
+    assert not check.main(tmp_path)
+    assert "| first | INTERRUPTED |\n| second | NOT RUN |" in archived(tmp_path, "table.md")
+    assert archived(tmp_path, "logs/first.txt").startswith("so far")

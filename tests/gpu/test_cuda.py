@@ -20,6 +20,14 @@ from tests.gpu.emulation import CSRC, compile_for_host
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="built and emulated only on Linux")
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+_DEFAULT = re.search(
+    r"set\(CMAKE_CUDA_ARCHITECTURES (.*)\)", (CSRC / "cuda/CMakeLists.txt").read_text()
+)
+ARCHITECTURES = re.findall(r"\d+", _DEFAULT[1])
+
+
+def test_the_default_build_serves_a_t4_and_later_gpus():
+    assert ARCHITECTURES == ["75", "80", "90"]
 
 
 def nvcc(*arguments):
@@ -91,13 +99,14 @@ def test_the_samplers_ptx_takes_the_log_of_min_p(tmp_path):
 def test_it_builds_with_no_spills_and_imports_with_no_driver(tmp_path):
     sources = [CSRC / "bindings/cuda.cpp", *CSRC.glob("cuda/*.cu")]
     includes = [f"-I{x}" for x in (pybind11.get_include(), sysconfig.get_path("include"))]
-    targets = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in (80, 90)]
+    targets = [f"-gencode=arch=compute_{sm},code=sm_{sm}" for sm in ARCHITECTURES]
     flags = ["-shared", "-Xcompiler=-fPIC", "-Xptxas=-v", "--threads=0"]
     log = nvcc(*flags, *targets, *includes, *sources, "-o", tmp_path / "_cuda.so")
     assert "warning" not in log
     kernels = set(re.findall(r"\w+_kernel\b", "".join(map(Path.read_text, sources))))
-    for kernel, sm in product(kernels, (80, 90)):
+    for kernel, sm in product(kernels, ARCHITECTURES):
         assert re.search(f"Compiling entry function .*{kernel}.* for 'sm_{sm}'", log)
+    assert max(map(int, re.findall(r"(\d+) bytes smem", log))) <= 48 << 10  # which every GPU has
     spills = re.findall(r"(\d+) bytes spill (?:stores|loads)", log)
     assert len(spills) >= 4 * len(kernels) > 0 and set(spills) == {"0"}
     code = "import _cuda; print(_cuda.workspace_bytes(1, 1000, 0))"

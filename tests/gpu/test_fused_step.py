@@ -10,7 +10,7 @@ from tests import tiny
 from tests.decoding.test_native import VARIANTS, logits, varied, with_lora
 from tests.gpu.test_loops import moved
 
-pytestmark = [pytest.mark.off_cpu, pytest.mark.usefixtures("fused")]
+pytestmark = [pytest.mark.off_cpu, pytest.mark.usefixtures("fused", "kept_graphs")]
 IDS = torch.arange(5, 17).view(2, 6)
 
 
@@ -72,6 +72,6 @@ def test_weights_too_large_to_copy_are_not_joined():
 
 
 def test_without_triton_a_model_runs_the_packed_way(device, monkeypatch):
-    monkeypatch.setattr(fused_step, "_launch_failure", lambda _: "No module named 'triton'")
+    monkeypatch.setattr(fused_step, "_import_failure", lambda: "No module named 'triton'")
     found = normfast.explain(moved(tiny.model("llama"), device))
     assert found.way == "packed" and "needs Triton: No module" in found.reasons[0]

@@ -12,6 +12,7 @@ from tests.hf.compare import VOCAB, prompts
 
 pytestmark = [
     pytest.mark.off_cpu,
+    pytest.mark.usefixtures("kept_graphs"),
     pytest.mark.filterwarnings("error::normfast.FallbackWarning"),
 ]
 ENDLESS = {"eos_token_id": None, "max_new_tokens": 4}

@@ -121,6 +121,19 @@ def test_right_padding_embeddings_and_shared_prefixes(device):
         assert_as_on_cpu(model, device, **inputs, max_new_tokens=5)
 
 
+def test_prompts_are_padded_only_to_the_longest_that_shares_their_launch(device, monkeypatch):
+    seen, attend = set(), torch.nn.functional.scaled_dot_product_attention
+
+    def watching(queries, *inputs, **options):
+        seen.add((queries.shape[0], queries.shape[2]))
+        return attend(queries, *inputs, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watching)
+    model = tiny.model("llama", vocab_size=VOCAB)
+    assert_as_on_cpu(model, device, **prompts(model, [65, 33, 40]), max_new_tokens=1)
+    assert seen == {(1, 65), (2, 40)}
+
+
 def test_attention_keeps_away_from_cudnn(device, monkeypatch):
     seen, attend = [], torch.nn.functional.scaled_dot_product_attention
 

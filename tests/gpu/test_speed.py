@@ -7,7 +7,7 @@ from bench.gpu import speed
 TINY = {"vocab": 300, "sampled_rows": (2,), "loss_rows": 4, "layers": 1, "width": 24}
 TINY |= {"new_tokens": 3, "prompts": (2,), "calls": 2, "rounds": 1}
 TINY |= {"head_dim": 6, "positions": (5,), "model_rounds": 1}
-LINES = {"sampling": 3, "loss": 5, "generate": 3, "rl_step": 1, "compiled_peer": 2}
+LINES = {"sampling": 3, "loss": 5, "generate": 3, "rl_step": 2, "compiled_peer": 2}
 
 
 @pytest.mark.off_cpu

@@ -18,7 +18,9 @@ from tests.gpu.emulation import ROOT
 triton = pytest.importorskip("triton")
 
 
-@pytest.fixture(params=[pytest.param(80, marks=pytest.mark.full), 90], ids="sm_{}".format)
+@pytest.fixture(
+    params=[*(pytest.param(sm, marks=pytest.mark.full) for sm in (75, 80)), 90], ids="sm_{}".format
+)
 def compiled(request, monkeypatch):
     """The kernels that have been launched, which are compiled for those arguments and not run."""
     from normfast.ops import triton as backend
@@ -31,6 +33,7 @@ def compiled(request, monkeypatch):
         variant = backend._variant(kernel, arguments)
         kernels.append(variant.warmup(*arguments, grid=(programs,), **options))
         assert f".target sm_{request.param}" in kernels[-1].asm["ptx"] and kernels[-1].asm["cubin"]
+        assert kernels[-1].metadata.shared <= 65_536, "a T4 has no more shared memory"
 
     monkeypatch.setattr(backend, "launch", launch)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)  # so that no result is read
@@ -108,6 +111,23 @@ def test_a_step_spills_no_register(compiled, tmp_path):
         assert "LDG.E.128" in code and not re.search(r"\b(STL|LDL)", code), kernel.name
 
 
+@pytest.mark.parametrize("compiled", [75], indirect=True)
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        torch.float16,
+        *(pytest.param(x, marks=pytest.mark.full) for x in (torch.float32, torch.bfloat16)),
+    ],
+    ids=str,
+)
+def test_heads_of_256_fit_a_t4(compiled, dtype):
+    from normfast.ops.triton import Triton
+
+    wide, ids = torch.empty(2, 4, 256, dtype=dtype), torch.arange(2)
+    Triton().attention(wide, wide, wide, ids[:, None].expand(2, 600), ids, Scoring(1.0))
+    assert len(compiled) == 2
+
+
 def test_aligned_logits_are_read_16_bytes_at_a_time(compiled):
     from normfast.ops.triton import Triton
 
@@ -131,4 +151,5 @@ def test_attention_reads_the_cache_16_bytes_at_a_time(compiled):
     states, ids = torch.empty(2, 4, 64, dtype=torch.bfloat16), torch.arange(2)
     Triton().attention(states, states, states, ids[:, None], ids, Scoring(1.0))
     ptx = compiled[0].asm["ptx"]
-    assert "ld.global.v4.b32" in ptx and "ld.global.b16" not in ptx and "mma." in ptx
+    assert "ld.global.v4.b32" in ptx and "ld.global.b16" not in ptx
+    assert ("mma." in ptx) == (".target sm_75" not in ptx)

@@ -8,6 +8,7 @@ import torch
 import normfast
 from normfast.ops import backend
 from normfast.ops.cpu import BUILDS
+from normfast.ops.filters import NO_FILTERS
 
 
 @pytest.fixture(autouse=True)
@@ -59,6 +60,7 @@ def test_a_gpu_back_end_gives_way_to_the_next(monkeypatch, broken, chosen, error
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 @pytest.mark.parametrize("name", ["cuda", "triton"])
-def test_with_no_gpu_its_back_ends_fail_to_load_and_do_not_crash(name):
+def test_with_no_gpu_its_back_ends_fail_to_launch_and_do_not_crash(name):
     with pytest.raises((ModuleNotFoundError, RuntimeError, AssertionError)):
-        backend.load(name, torch.device("cpu"))
+        kernels, seeds = backend.load(name, torch.device("cpu")), torch.zeros(1, dtype=torch.int64)
+        kernels.sample(torch.zeros(1, 2), NO_FILTERS, seeds, 0, False)
