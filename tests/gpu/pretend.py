@@ -125,6 +125,8 @@ def _check(op, args, kwargs, leaves):
 def _run(op, /, *args, **kwargs):
     if op.namespace == "normfast":  # its kernel is Python, which must see this device
         return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args, **kwargs)
+    if op is aten.to.device:  # inside such a kernel, torch does not decompose it
+        return op.decompose(*args, **kwargs)
     leaves = torch.device(kwargs.get("device") or NAME).type == "cpu"
     _check(op, args, kwargs, leaves)
     if op.overloadpacket in _PRODUCTS:
