@@ -2,7 +2,9 @@
 
 import csv
 import html
+import json
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -152,6 +154,15 @@ def test_a_second_judge_that_gives_no_probabilities_has_means_and_no_share():
     found = report(["a", "b"], second=second)
     assert "second judge the mean score went from -3 to -3." in found["verdict"]["summary"]
     assert "Mean reward after -3.000" in words(render(found))
+
+
+@pytest.mark.parametrize("name", ["several_judges", "undecided_guards"])
+def test_a_stored_report_renders_with_the_verdict_that_it_had(name):
+    """The first is from before guards had counts and rewards had shares."""
+    path = Path(__file__).parents[1] / f"fixtures/v1/reports/{name}.json"
+    stored = json.loads(path.read_text(encoding="utf-8"))
+    for text in (words(render(stored)), render_card(stored, "peft")):
+        assert stored["verdict"]["summary"] in text and "Distinct-2" in text
 
 
 @pytest.fixture(scope="module")
