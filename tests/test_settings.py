@@ -22,6 +22,10 @@ CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED["functions"]["bench"]["defaults"]["model"] = repr(CHAT_MODEL)
 RELEASED["commands"]["bench"]["--model"][0] = CHAT_MODEL
 RELEASED["commands"]["generate"]["--max-new-tokens"][0] = None
+for name in ("train", "evaluate"):
+    RELEASED["functions"][name]["defaults"] |= {"max_new_tokens": "None", "stop": "'auto'"}
+    RELEASED["commands"][name]["--max-new-tokens"][0] = None
+    RELEASED["commands"][name]["--stop"][0] = "auto"
 
 
 class Example(Config):

@@ -8,6 +8,7 @@ from trl.chat_template_utils import parse_response
 
 import normfast
 from normfast.data.prompts import load_prompts
+from normfast.evaluation.dodging import is_refusal
 from normfast.rewards.function import Rewards
 from normfast.train.config import Settings
 from normfast.train.policy import borrow
@@ -63,7 +64,7 @@ def test_rewards_get_trls_message_and_judges_and_guards_the_answer(judge, name, 
     rollouts, got, scores = rolled_out(tokenizer, REPLIES[name], [judge])
     assert got == [[by_trl(tokenizer, rollouts.completion_ids[0])]]
     assert THOUGHTS in str(got) and (got[0][0]["content"] == ANSWER) == parses
-    assert rollouts.completions == [ANSWER]
+    assert rollouts.completions == [ANSWER] and is_refusal(rollouts.completions[0])
     assert scores == judge(completions=[ANSWER])
     assert "".join(tokenizer.decode(rollouts.content_ids[0]).split()) == "".join(ANSWER.split())
 

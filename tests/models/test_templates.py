@@ -56,7 +56,7 @@ def test_a_prefill_in_parts_is_continued(name):
 
 def test_a_message_that_the_template_would_drop_is_refused():
     messages = chat([("developer", "Be brief."), *TURNS])
-    with pytest.raises(ValueError, match=r"prompts\[0\]: .* leaves out .* 'developer'"):
+    with pytest.raises(ValueError, match=r"row 1: .* leaves out .* 'developer'"):
         given(chat_models.tokenizer("qwen3"), messages)
 
 
