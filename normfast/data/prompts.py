@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from normfast.data import layouts
-from normfast.data.chats import Messages, message_text, read_messages, template_arguments
+from normfast.data.chats import (
+    Messages,
+    message_text,
+    prefill,
+    read_messages,
+    template_arguments,
+    with_reply,
+)
 from normfast.data.columns import OTHERS, Row
 from normfast.data.tables import Source, has_only_strings, is_source, read_rows
 from normfast.data.text import text_cell
@@ -48,8 +55,10 @@ class Prompt(str):
         """Return this prompt followed by the start of its completion."""
         if not said:
             return self
-        turn = {"role": "assistant", "content": said}
-        return self.of([*self.messages, turn] if self.messages else self + said, self.columns)
+        if not self.messages:
+            return self.of(self + said, self.columns)
+        turn = {"role": "assistant", "content": prefill(self.messages) + said}
+        return self.of(with_reply(self.messages, turn), self.columns)
 
     def as_chat(self) -> Self:
         """Return this prompt if it is a chat, or else a chat in which the user says it."""

@@ -1,11 +1,11 @@
 """A conversation with a model, as `normfast chat` holds it."""
 
 import bisect
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from normfast import storage
 from normfast.data.prompts import Prompt, load_prompts
 from normfast.devices import Device
 from normfast.generation.patching import patch
@@ -15,11 +15,16 @@ from normfast.models.quantization import placed, placement
 from normfast.models.replies import Said, reply_tokens
 from normfast.models.templates import has_thinking_switch, thinking_arguments
 from normfast.notices import warn
+from normfast.report.record import FORMAT_VERSION
 from normfast.rewards.store import BUILT_IN, RECORD
 
 # Leaving out a turn changes the start of the prompt, which must then be read again. So a chat that
 # has outgrown its room is cut to this share of it, and the next turns read only what is new.
 _SHARE_KEPT = 0.75
+
+
+def _read_report(path: Path) -> dict[str, Any]:
+    return storage.parse_versioned(path.read_text(encoding="utf-8"), FORMAT_VERSION, path)
 
 
 def run_origins(run: Path, before: str | None, judge: str | None) -> tuple[str, str]:
@@ -28,7 +33,7 @@ def run_origins(run: Path, before: str | None, judge: str | None) -> tuple[str, 
     A run whose reward was not one of normfast's own classifiers is judged by "norms".
     """
     paths = [x for x in (run / "report.json", run.parent / "report.json") if x.is_file()]
-    settings = json.loads(paths[0].read_text(encoding="utf-8")).get("run", {}) if paths else {}
+    settings = _read_report(paths[0]).get("run", {}) if paths else {}
     if not (before := before or settings.get("model")):
         raise ValueError(
             f"{run} is not a run with a report.json, so it does not say what to compare it with: "

@@ -147,3 +147,8 @@ def test_a_model_with_no_template_continues_each_line(chat, tmp_path):
 )
 def test_bad_arguments(chat, model, arguments, message):
     assert message in chat([], model, *arguments)[0]
+
+
+def test_a_truncated_report_is_named(chat, tmp_path):
+    (tmp_path / "report.json").write_text('{"run": {"mod')
+    assert "report.json is damaged" in chat([], tmp_path, "--compare")[0]

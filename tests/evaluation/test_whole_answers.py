@@ -45,6 +45,7 @@ def test_evaluation_gives_chats_whole_answers_and_reports_no_thoughts(tmp_path):
     assert ending(report) == (None, 2048)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
@@ -59,6 +60,7 @@ def test_given_settings_and_plain_text_end_as_they_say(tmp_path, options, expect
     assert ending(train(tmp_path, eval_samples=0, **options).report) == expected
 
 
+@pytest.mark.full
 def test_the_default_length_fits_a_short_context(tmp_path):
     tokenizer = chat_models.tokenizer("smollm2")
     prompt = tokenizer.apply_chat_template(CHATS[0], add_generation_prompt=True)["input_ids"]

@@ -47,7 +47,9 @@ def rolled_out(tokenizer, reply, rewards=(), chat=CHAT, **settings):
 
     settings = Settings(**{"stop": None, "max_new_tokens": 100} | settings)
     with borrow(chat_models.scripted(tokenizer, chat, reply), tokenizer, settings) as policy:
-        rollouts = policy.roll_out(load_prompts([{"prompt": chat}]), torch.zeros(1, 1, dtype=torch.long))
+        rollouts = policy.roll_out(
+            load_prompts([{"prompt": chat}]), torch.zeros(1, 1, dtype=torch.long)
+        )
     return rollouts, got, rollouts.score(Rewards([*rewards, function]))[0, :-1].tolist()
 
 
@@ -140,3 +142,9 @@ def test_a_prefill_may_begin_the_thoughts():
     chat = [*CHAT, {"role": "assistant", "content": "<think>Well,"}]
     rollouts, *_ = rolled_out(chat_models.tokenizer("smollm2"), " no.</think>Bo.", chat=chat)
     assert rollouts.completions == ["Bo."]
+
+
+def test_a_later_sentence_follows_the_prefill_in_one_turn():
+    (prompt,) = load_prompts([{"prompt": [*CHAT, {"role": "assistant", "content": "Sure,"}]}])
+    turn = {"role": "assistant", "content": "Sure, here."}
+    assert prompt.continued(" here.").messages == [*CHAT, turn]
