@@ -25,7 +25,9 @@ def parts(text):
 
 
 def given(tokenizer, messages):
-    return tokenizer.decode(encode_prompts(MODEL, tokenizer, load_prompts([{"prompt": messages}]))[0])
+    return tokenizer.decode(
+        encode_prompts(MODEL, tokenizer, load_prompts([{"prompt": messages}]))[0]
+    )
 
 
 @pytest.mark.parametrize("name", MAIN)
