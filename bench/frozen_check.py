@@ -2,45 +2,49 @@
 
     python bench/frozen_check.py [MODEL]
 
-A call of `generate` comes before each timing, so that the CPU's caches are as cold as in use.
+The checks are timed inside calls of `generate`, so that the CPU's caches are as cold as in use.
 """
 
 import sys
 import time
-from collections.abc import Callable
+from collections import defaultdict
 from statistics import median
+from types import ModuleType
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
 import normfast
-from normfast.models.fingerprint import fingerprint
-from normfast.models.ways import choose_way
+from normfast.decoding import frozen
+from normfast.hf import generate
 
-MODEL, CALLS = "HuggingFaceTB/SmolLM2-135M-Instruct", 30
+MODEL, CALLS = "HuggingFaceTB/SmolLM2-135M-Instruct", 50
+seconds: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
 
-def milliseconds(check: Callable[[], object], before: Callable[[], object]) -> str:
-    wall, cpu = [], []
-    for _ in range(CALLS):
-        before()
-        start = time.perf_counter(), time.thread_time()
-        check()
-        wall.append(time.perf_counter() - start[0])
-        cpu.append(time.thread_time() - start[1])
-    return f"{1e3 * median(wall):.2f} ms, and {1e3 * median(cpu):.2f} ms of this thread's CPU time"
+def record_times(owner: ModuleType | type, name: str, title: str) -> None:
+    function = getattr(owner, name)
+
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        wall, cpu = time.perf_counter(), time.thread_time()
+        result = function(*args, **kwargs)
+        seconds[title].append((time.perf_counter() - wall, time.thread_time() - cpu))
+        return result
+
+    setattr(owner, name, timed)
 
 
 if __name__ == "__main__":
     name = sys.argv[1] if len(sys.argv) > 1 else MODEL
     model = normfast.patch(AutoModelForCausalLM.from_pretrained(name), frozen=True)
+    record_times(frozen.Frozen, "_current", "a frozen model's check")
+    record_times(generate, "choose_way", "any model's choice of way")
+    record_times(normfast, "generate", "the whole call, for one token after a known prompt")
     ids = torch.arange(100, 132)[None]
-
-    def call() -> None:
-        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)
-
-    call()
+    for _ in range(CALLS):
+        normfast.generate(model, ids, attention_mask=torch.ones_like(ids), max_new_tokens=1)
     print(f"{name} in {model.dtype}, the median of {CALLS} calls")
-    state = fingerprint(model)
-    print("a frozen model's check:", milliseconds(lambda: fingerprint(model) == state, call))
-    print("any model's choice of way:", milliseconds(lambda: choose_way(model), call))
+    for title, times in seconds.items():
+        wall, cpu = (1e3 * median(x) for x in zip(*times, strict=True))
+        print(f"{title}: {wall:.2f} ms, or {cpu:.2f} ms of the calling thread's CPU time")

@@ -7,6 +7,7 @@ from typing import Any
 from normfast.decoding.decoder import Decoder
 from normfast.decoding.prefixes import PrefixCache
 from normfast.models.fingerprint import fingerprint
+from normfast.models.structure import token_tables
 from normfast.models.ways import Way
 
 
@@ -36,7 +37,7 @@ class Frozen:
     def _current(self, model: Any) -> _Kept:
         state = fingerprint(model)
         if (kept := self._kept) is None or kept.fingerprint != state:
-            kept = self._kept = _Kept(state, PrefixCache(self.cache_bytes))
+            kept = self._kept = _Kept(state, PrefixCache(self.cache_bytes, token_tables(model)))
         return kept
 
     def prefixes(self, model: Any) -> PrefixCache:

@@ -15,7 +15,7 @@ CACHE_BYTES = 1 << 30
 _NODE_BYTES = 256  # what Python takes for a token's entry in the tree, rounded up
 _ROOT = -1
 
-_Node = tuple[int, int]  # the slot of the token before, and a token
+_Node = tuple[int, int]  # the slot of the token before, and a token's key
 
 
 def _copy(sources: Sequence[States], at: Tensor, targets: Sequence[States], to: Tensor) -> None:
@@ -29,9 +29,14 @@ class PrefixCache:
 
     A token always counts as used after those that follow it, so the least recently used is a leaf.
     Calls copy what they need, and so never wait for one another's slots.
+
+    Args:
+        embeddings: the model's [V, width] tables of tokens. One row of these is often written
+            alone, which a sample of the weights would miss. So a token's key has a value of its row.
     """
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, budget: int, embeddings: Sequence[Tensor] = ()) -> None:
+        self._embeddings = embeddings
         self._budget, self._lock = budget, threading.Lock()
         self._nodes: OrderedDict[_Node, int] = OrderedDict()  # to their slots
         self._layers: list[States] = []
@@ -47,6 +52,15 @@ class PrefixCache:
         stored = sum(x.nbytes for layer in self._layers for x in layer)
         return stored + _NODE_BYTES * len(self._nodes)
 
+    @torch.no_grad()
+    def _keys(self, tokens: Tensor) -> Tensor:
+        """Return the key of each slot's token, on the CPU. An unused slot may hold any number."""
+        keys = tokens
+        for table in self._embeddings:
+            values = table[:, 0][tokens.clamp(0, len(table) - 1)]
+            keys = keys + (values.float().view(torch.int32).long() << 32)
+        return keys.cpu()
+
     def _path(self, tokens: Iterable[int]) -> list[_Node]:
         """Return the nodes of the longest known prefix, and mark them as used."""
         path, slot = [], _ROOT
@@ -61,7 +75,7 @@ class PrefixCache:
 
     def load(self, cache: Cache) -> None:
         """Fill in what is known of the unread prompts, but for the last token of each."""
-        table, tokens = cache.table.cpu(), cache.tokens.cpu()
+        table, tokens = cache.table.cpu(), self._keys(cache.tokens)
         sources: list[int] = []
         targets: list[int] = []
         with self._lock:
@@ -76,8 +90,8 @@ class PrefixCache:
 
     def store(self, cache: Cache, rows: Iterable[int]) -> None:
         """Keep these rows as they are now, in place of what was used least recently."""
-        table, tokens, lengths = cache.table.cpu(), cache.tokens.cpu(), cache.lengths.tolist()
-        layers = cache.states()
+        table, tokens = cache.table.cpu(), self._keys(cache.tokens)
+        lengths, layers = cache.lengths.tolist(), cache.states()
         capacity = self._budget // (_NODE_BYTES + sum(x[0].nbytes for xs in layers for x in xs))
         with self._lock:
             try:

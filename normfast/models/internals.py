@@ -28,7 +28,7 @@ _OWN_HOOKS = [f"_{kind}" for kind in _HOOKS]
 def hooks(module: nn.Module) -> list[Callable[..., Any]]:
     """Return the forward and backward hooks that are registered on `module` itself."""
     state = vars(module)
-    return [hook for kind in _OWN_HOOKS for hook in state[kind].values()]
+    return [hook for kind in _OWN_HOOKS if state[kind] for hook in state[kind].values()]
 
 
 def has_global_hooks() -> bool:
@@ -44,9 +44,15 @@ def modules(model: nn.Module) -> list[Any]:
     return found
 
 
-def own_tensors(module: nn.Module) -> list[Tensor]:
-    """Return the parameters and buffers of `module` itself, faster than its public methods do."""
-    return [x for x in (*module._parameters.values(), *module._buffers.values()) if x is not None]
+def own_parameters(*modules: nn.Module) -> list[Tensor]:
+    """Return the parameters of these modules themselves, faster than their public methods do."""
+    return [x for module in modules for x in module._parameters.values() if x is not None]
+
+
+def own_tensors(*modules: nn.Module) -> list[Tensor]:
+    """Return the parameters of these modules themselves, and then their buffers."""
+    buffers = (x for module in modules if module._buffers for x in module._buffers.values())
+    return own_parameters(*modules) + [x for x in buffers if x is not None]
 
 
 def version(tensor: Tensor) -> int | None:

@@ -72,8 +72,9 @@ def modification(module: nn.Module, torch_layers: tuple[str, ...] = _TORCH_LAYER
     if replaced := _replaced_code(module, "forward", "__call__"):
         return f"calls {replaced}, which has been replaced"
     # transformers' own hooks only record outputs, and only when a call asks for them.
-    if any(not home(hook).startswith("transformers.") for hook in internals.hooks(module)):
-        return _HOOKED
+    for hook in internals.hooks(module):
+        if not home(hook).startswith("transformers."):
+            return _HOOKED
     return None
 
 
@@ -99,9 +100,10 @@ def modifications(model: Any) -> Iterator[str]:
     if internals.has_global_hooks():
         yield f"every module {_HOOKED}"
     torch_layers = _TOKEN_WISE_LAYERS if family_of(model).packed else _TORCH_LAYERS
-    for path, module in model.named_modules():
-        if found := modification(module, torch_layers):
-            yield f"{path or 'the model'} {found}"
+    found = {id(x): how for x in internals.modules(model) if (how := modification(x, torch_layers))}
+    for path, module in model.named_modules() if found else ():  # naming them all is slow
+        if id(module) in found:
+            yield f"{path or 'the model'} {found[id(module)]}"
     if getattr(model.prepare_inputs_for_generation, "__self__", None) is not model:
         yield "prepare_inputs_for_generation has been replaced, as it is by prompt tuning"
     name = internals.attention_implementation(model.config)

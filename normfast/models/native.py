@@ -4,6 +4,7 @@ The kernel reads raw memory and trusts the description. So every module's class 
 shape is checked here, and anything unexpected leaves the model to the packed way.
 """
 
+import functools
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -27,12 +28,15 @@ _ACTIVATIONS = {
 }
 
 
+_getter = functools.cache(attrgetter)
+
+
 class NotNative(Exception):
     """The native blocks would not compute what this model does. The message says why."""
 
 
 def _get(owner: Any, path: str | None, default: Any = None) -> Any:
-    return default if path is None else attrgetter(path)(owner)
+    return default if path is None else _getter(path)(owner)
 
 
 def _unexpected(module: Any) -> NotNative:
@@ -72,12 +76,12 @@ def _outputs(layers: Sequence[Projection]) -> int:
 
 
 def _require_kernels(model: Any) -> None:
-    device = model.device
-    if any(x.device != device for x in model.parameters()):
+    device, modules = model.device, internals.modules(model)
+    if any(x.device != device for x in internals.own_parameters(*modules)):
         raise NotNative("the native block needs all the weights on one device")
     if device.type == "cpu":
         return
-    if any(type(x) is QuantizedLinear for x in model.modules()):
+    if any(type(x) is QuantizedLinear for x in modules):
         raise NotNative("the native block reads quantised weights only on a CPU")
     if reason := fused_step.unavailable(device):
         raise NotNative(f"on {device.type} the native block needs Triton: {reason}")

@@ -1,5 +1,6 @@
 """The parts of a model: its blocks, its head, and its limits on length."""
 
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -51,6 +52,9 @@ def position_table_size(model: Any) -> int | None:
     """Return the context length if positions are looked up in a table, so that it is a limit."""
     if (limit := context_length(model)) is None:
         return None
+    tables = (x for x in internals.modules(model) if isinstance(x, nn.Embedding))
+    if not any(x.num_embeddings in (limit, limit + 2) for x in tables):  # naming them all is slow
+        return None
     sizes = (
         module.num_embeddings
         for path, module in model.named_modules()
@@ -59,9 +63,17 @@ def position_table_size(model: Any) -> int | None:
     return limit if {limit, limit + 2} & set(sizes) else None  # BART's and OPT's have spare rows
 
 
+def token_tables(model: Any) -> list[Tensor]:
+    """Return the plain weights of the input embeddings, under any adapter's wrappers."""
+    modules = model.get_input_embeddings().modules()
+    weights = (x.weight for x in modules if isinstance(x, nn.Embedding))
+    return [x for x in weights if type(x) in (Tensor, nn.Parameter)]
+
+
 def fixed_rotation_length(model: Any) -> float:
     """Return the length past which longrope or dynamic scaling changes every token's rotation."""
-    return min(map(rotary.length_limit, internals.modules(model)))
+    rotaries = (x for x in internals.modules(model) if "rope_type" in vars(x))
+    return min(map(rotary.length_limit, rotaries), default=math.inf)
 
 
 def weight_bytes(model: Any) -> int:

@@ -128,7 +128,6 @@ UNCOUNTED = {
     "data": lambda model, _: keys(model).weight.data.mul_(2),
     "a head's rows": lambda model, _: keys(model).weight.data[8:].zero_(),
     "a head's columns": lambda model, _: block(model).self_attn.o_proj.weight.data[:, 8:16].zero_(),
-    "an embedding": lambda model, _: model.get_input_embeddings().weight.data[7].neg_(),
     "a value of a norm": lambda model, _: block(model).input_layernorm.weight.data[5].add_(3),
     "a buffer": lambda model, _: model.get_base_model().model.rotary_emb.inv_freq.data.mul_(2),
     "a module's setting": lambda model, _: setattr(block(model).self_attn, "scaling", 2.0),
@@ -144,6 +143,24 @@ def test_a_change_that_torch_does_not_count_is_seen(tokens_fed, tmp_path, change
     assert [read(model, tokens_fed) for _ in range(2)] == [20, 1]
     UNCOUNTED[change](model, tmp_path)
     assert [read(model, tokens_fed) for _ in range(2)] == [20, 1]
+
+
+def test_a_write_to_one_tokens_embedding_is_seen(tokens_fed):
+    model = frozen(tiny.model("llama"))
+    read(model, tokens_fed)
+    model.get_input_embeddings().weight.data[SYSTEM[0, 4]].neg_()
+    assert [read(model, tokens_fed) for _ in range(2)] == [16, 1]
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
+def test_samples_by_address_are_those_that_torch_reads_on_a_gpu(dtype):
+    from normfast.models import weight_samples
+
+    x = torch.randint(256, (70, 90)).to(dtype)
+    for tensor in (x, x.T, x[3:, ::2], x[:2, :3], x[:, 5], x[4], x[1, 1], x[0].expand(9, -1)):
+        assert weight_samples.sample_weights([tensor]).values == weight_samples._read_with_torch(
+            [tensor]
+        )
 
 
 def test_a_change_of_config_is_seen(tokens_fed):

@@ -1,0 +1,88 @@
+"""Reading a few values of each of a model's tensors, in much less time than a decoding step."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# A matrix has a sample in every 32 rows or columns, so that a change to one attention head is seen.
+# A vector is read whole.
+_SPACING, _FEWEST, _MOST = 32, 16, 256
+
+# Where a tensor lies: its address, shape, strides and dtype.
+Layout = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
+
+
+class Samples(NamedTuple):
+    layouts: tuple[Layout, ...]
+    values: bytes
+
+
+def _sample(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """Return the size and the stride of a tensor's sample. A matrix's runs down its diagonal."""
+    if len(shape) < 2 or not math.prod(shape):
+        return math.prod(shape), strides[0] if strides else 1
+    span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    count = min(max(_FEWEST, math.prod(shape[:-2]) * min(shape[-2:]) // _SPACING), _MOST)
+    row, step = max(1, *strides), max(1, span // count)
+    if step >= row:  # some whole rows, and a part of one
+        step = step // row * row + max(1, row // count)
+    return span // step + 1, step
+
+
+class _Addresses:
+    """Where the samples of tensors on a CPU are. It owns no memory, and so keeps no weight alive.
+
+    A torch op for each tensor would take ten times as long as one gather from their addresses.
+    """
+
+    def __init__(self, layouts: tuple[Layout, ...]) -> None:
+        runs, scattered = [], [np.empty(0, dtype=np.int64)]
+        for address, shape, strides, dtype in layouts:
+            size, step = _sample(shape, strides)
+            if step == 1:
+                runs += [(address, address + size * dtype.itemsize)] if size else []
+            else:
+                starts = address + np.arange(size) * step * dtype.itemsize
+                scattered.append(np.add.outer(starts, np.arange(dtype.itemsize)).ravel())
+        addresses = np.concatenate(scattered)
+        bounds = np.concatenate([addresses, np.array(runs, dtype=np.int64).ravel()])
+        first, size = int(bounds.min()), int(np.ptp(bounds)) + 1
+        span = {"data": (first, True), "shape": (size,), "typestr": "|u1", "version": 3}
+        self._memory = np.asarray(SimpleNamespace(__array_interface__=span))
+        self._offsets = addresses - first
+        self._runs = [self._memory[start - first : end - first].data for start, end in runs]
+
+    def read(self) -> bytes:
+        return b"".join([self._memory.take(self._offsets).data, *self._runs])
+
+
+_addresses = functools.lru_cache(maxsize=16)(_Addresses)
+
+
+@torch.no_grad()
+def _read_with_torch(tensors: Sequence[Tensor]) -> bytes:
+    """Return the samples of tensors on any device, with one copy to the host."""
+    by_kind = defaultdict(list)
+    for x in tensors:
+        size, step = _sample(x.shape, x.stride())
+        by_kind[x.dtype, x.device].append(x.as_strided((size,), (step,)))
+    parts = [torch.cat(same).view(torch.uint8) for same in by_kind.values()]
+    return torch.cat([x.to(parts[0].device) for x in parts]).cpu().numpy().tobytes()
+
+
+def sample_weights(tensors: Sequence[Tensor]) -> Samples:
+    """Return where the tensors lie, with all of each vector and a sample of each matrix."""
+    # These keep the memory alive even if another thread replaces a parameter's data.
+    storages = [x.untyped_storage() for x in tensors]
+    layouts = tuple([(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors])
+    is_in_memory = all(x.is_cpu for x in tensors) and all(x.nbytes() for x in storages)
+    return Samples(
+        layouts, _addresses(layouts).read() if is_in_memory else _read_with_torch(tensors)
+    )
