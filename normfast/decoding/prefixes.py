@@ -32,7 +32,7 @@ class PrefixCache:
 
     Args:
         embeddings: the model's [V, width] tables of tokens. One row of these is often written
-            alone, which a sample of the weights would miss. So a token's key has a value of its row.
+            alone, which a sample of the weights misses. So a token's key has a value of its row.
     """
 
     def __init__(self, budget: int, embeddings: Sequence[Tensor] = ()) -> None:

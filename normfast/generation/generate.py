@@ -121,7 +121,11 @@ class Patch:
         """Return the patch that `model.generate` leads to, if it is in force."""
         patch: Patch | None = vars(model).get(PATCH)
         own = vars(model).get("generate")
-        return patch if own is None or patch in decorated_methods(own, model) else None
+        return (
+            patch
+            if patch is None or own is None or patch in decorated_methods(own, model)
+            else None
+        )
 
 
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:

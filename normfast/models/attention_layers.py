@@ -17,15 +17,18 @@ def _layers(model: Any) -> list[Any]:
     return [
         module
         for module in internals.modules(model)
-        if "is_causal" in vars(module) and not vars(module).get("is_cross_attention")
+        if "is_causal" in (state := vars(module))
+        and type(module).__module__.startswith("transformers.")
+        and "config" in state
+        and not state.get("is_cross_attention")
     ]
 
 
 def _mask_window(layer: Any, index: int) -> float:
     config = layer.config
+    kinds = getattr(config, "layer_types", None) or ()
     slides = config.model_type in ONE_WINDOW or (
-        "sliding_window" in vars(layer)
-        and list(config.layer_types[index : index + 1]) == ["sliding_attention"]
+        "sliding_window" in vars(layer) and "sliding_attention" in kinds[index : index + 1]
     )
     return (config.sliding_window if slides else None) or math.inf
 

@@ -27,6 +27,7 @@ _TENSOR_METHODS = frozenset(dir(Tensor))  # in a forward, `to` is a tensor's and
 
 def home(value: Any) -> str:
     """Return the module in which a function, a class or an object's class was written."""
+    value = value.__func__ if inspect.ismethod(value) else value
     if isinstance(value, FunctionType):
         is_from_file = value.__code__.co_filename == value.__globals__.get("__file__")
         return str(value.__globals__.get("__name__")) if is_from_file else ""

@@ -28,7 +28,7 @@ TOKEN_WISE_ADAPTERS = {
     *("adalora", "c3a", "fourierft", "hra", "ia3", "ln_tuning", "loha", "lokr", "lora", "miss"),
     *("oft", "randlora", "road", "shira", "trainable_tokens", "vblora", "vera"),
 }
-_TOKEN_WISE_VARIANTS = ("Dora", "BdLora", "MiCA", "QALora")
+_TOKEN_WISE_VARIANTS = ("Dora", "MiCA")
 _HOOKED = "has a hook"
 
 

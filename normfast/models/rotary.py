@@ -15,7 +15,7 @@ def length_limit(module: Any) -> float:
     limits = [math.inf]
     for layer_type, kind in kinds.items() if isinstance(kinds, dict) else [(None, kinds)]:
         if kind == "longrope":
-            rope = module.config.rope_parameters
+            rope = getattr(vars(module).get("config"), "rope_parameters", None) or {}
             limits.append(rope.get(layer_type, rope).get("original_max_position_embeddings", 0))
         elif "dynamic" in str(kind):
             limits.append(vars(module).get("original_max_seq_len", 0))

@@ -4,12 +4,13 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 # A matrix has a sample in every 32 rows or columns, so that a change to one attention head is seen.
 # A vector is read whole.
@@ -80,9 +81,11 @@ def _read_with_torch(tensors: Sequence[Tensor]) -> bytes:
 def sample_weights(tensors: Sequence[Tensor]) -> Samples:
     """Return where the tensors lie, with all of each vector and a sample of each matrix."""
     # These keep the memory alive even if another thread replaces a parameter's data.
-    storages = [x.untyped_storage() for x in tensors]
+    storages = list(map(Tensor.untyped_storage, tensors))
     layouts = tuple([(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors])
-    is_in_memory = all(x.is_cpu for x in tensors) and all(x.nbytes() for x in storages)
+    is_in_memory = all(map(attrgetter("is_cpu"), tensors)) and all(
+        map(UntypedStorage.nbytes, storages)
+    )
     return Samples(
         layouts, _addresses(layouts).read() if is_in_memory else _read_with_torch(tensors)
     )

@@ -226,6 +226,7 @@ ADAPTERS = {
     "loha": lambda: peft.LoHaConfig(**LAYERS),
     "lokr": lambda: peft.LoKrConfig(**LAYERS),
     "lora": lambda: peft.LoraConfig(use_dora=True, **LAYERS),
+    "lora, as MiCA": lambda: peft.LoraConfig(init_lora_weights="mica", **LAYERS),
     "miss": lambda: peft.MissConfig(r=4, **LAYERS),
     "oft": lambda: peft.OFTConfig(oft_block_size=8, **LAYERS),
     "randlora": lambda: peft.RandLoraConfig(r=4, randlora_alpha=4, **LAYERS),
@@ -253,7 +254,9 @@ def test_an_adapter_that_treats_each_token_alone_runs_packed(method):
 
 
 def test_each_adapter_that_runs_packed_is_tested():
-    assert ADAPTERS.keys() == normfast.models.modifications.TOKEN_WISE_ADAPTERS
+    assert {
+        x.partition(",")[0] for x in ADAPTERS
+    } == normfast.models.modifications.TOKEN_WISE_ADAPTERS
 
 
 def test_an_adapter_that_mixes_tokens_runs_the_general_way():
