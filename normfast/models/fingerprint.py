@@ -49,7 +49,8 @@ def _contents(modules: list[Any]) -> tuple[list[Tensor], list[Hashable]]:
     """Return the modules' tensors, and their settings: numbers, flags and configs."""
     # Each forward pass rewrites the state of such a rotary embedding from its original buffers.
     rotaries = [x for x in modules if "rope_type" in vars(x) and rotary.length_limit(x) < math.inf]
-    tensors = [x for own in rotaries for name, x in own.named_buffers() if "original" in name]
+    buffers = (pair for x in rotaries for pair in x.named_buffers(remove_duplicate=False))
+    tensors = [x for name, x in buffers if "original" in name]
     settings: list[Hashable] = [repr((x.rope_type, x.attention_scaling)) for x in rotaries]
     modules = [x for x in modules if x not in rotaries] if rotaries else modules
     tensors += internals.own_tensors(*modules)

@@ -229,7 +229,7 @@ def test_a_child_generates_after_a_fork_in_the_middle_of_another_threads_call(
         child.start()
         forked.set()
         call.result()
-    child.join(30)
+    child.join(20)
     child.kill()
     assert child.exitcode == 0
 
