@@ -1,5 +1,7 @@
 """What each low precision costs a model, in perplexity and in KL divergence from its fp32 self.
 
+It also counts the greedy rows that differ between normfast and transformers.
+
 python bench/precision.py DATA_FOLDER [MODEL]
 """
 
@@ -7,6 +9,7 @@ import math
 import sys
 from collections import defaultdict
 from copy import deepcopy
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -18,7 +21,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+import normfast
 from normfast.benchmarks.config import BENCH_MODEL
+from normfast.benchmarks.generation import new_tokens
 from normfast.benchmarks.subject import Subject
 from normfast.decoding.batch import Move
 from normfast.decoding.decoder import Decoder
@@ -26,6 +31,7 @@ from normfast.models.ways import choose_way
 from normfast.studies.corpus import cut_windows
 
 WINDOWS, TOKENS = 32, 256
+GREEDY_ROWS, PROMPT, NEW = 16, 32, 48
 
 
 def rounded_as_q4_0(model: Any) -> Any:
@@ -50,9 +56,24 @@ def own_logprobs(model: Any, windows: Tensor) -> Tensor:
     return model(windows[:, :-1]).logits.log_softmax(-1, dtype=torch.float32)
 
 
+def compare_greedy_rows(subject: Subject) -> None:
+    ids, rows = subject.prompts(GREEDY_ROWS, PROMPT), {}
+    for dtype in ("float32", "bfloat16"):
+        model = subject.in_dtype(dtype)
+        for name, generate in (
+            ("normfast", normfast.generate),
+            ("transformers", type(model).generate),
+        ):
+            rows[f"{name} in {dtype}"] = new_tokens(generate, model, ids, {}, NEW)
+    for one, other in combinations(rows, 2):
+        differing = (rows[one] != rows[other]).any(1).sum()
+        print(f"{one} and {other}: {differing} of {GREEDY_ROWS} rows differ within {NEW} tokens")
+
+
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     subject = Subject(sys.argv[2] if len(sys.argv) > 2 else BENCH_MODEL)
+    compare_greedy_rows(subject)
     texts = pd.read_json(Path(sys.argv[1]) / "webtext/documents.jsonl", lines=True).text
     documents = subject.tokenizer(list(texts), verbose=False).input_ids
     entries = {
