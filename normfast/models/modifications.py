@@ -42,7 +42,7 @@ def _is_known(module: str, torch_layers: tuple[str, ...]) -> bool:
 def _is_known_class(kind: Any, torch_layers: tuple[str, ...]) -> bool:
     writer = next(x for x in kind.__mro__ if "forward" in vars(x))
     if writer is nn.Module:  # it only holds tensors or other modules
-        return kind.__module__.startswith((*LIBRARIES, *torch_layers))
+        return str(kind.__module__).startswith((*LIBRARIES, *torch_layers))
     known = all(_is_known(x.__module__, torch_layers) for x in (kind, writer))
     return known and not kind.__name__.startswith(_EXCEPTIONS)
 
@@ -85,7 +85,8 @@ def is_unmodified(module: nn.Module, *kinds: type) -> bool:
 
 def _replaced_around_the_modules(model: Any) -> Iterator[str | None]:
     """Check the code that a step of `generate` reaches other than by a module's forward."""
-    if _is_known_class(type(model), _TORCH_LAYERS):
+    kind: Any = type(model)
+    if _is_known_class(kind, _TORCH_LAYERS):
         yield _replaced_code(model, *internals.STEP_METHODS)
     for kind in (DynamicCache, DynamicLayer, DynamicSlidingWindowLayer):
         yield reached_code(kind, "update").replaced

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-# A matrix has a sample in every 32 rows or columns, so that a change to one attention head is seen.
+# A matrix has a sample in every 48 rows and columns, so that a change to one attention head is seen.
 # A vector is read whole.
-_SPACING, _FEWEST, _MOST = 32, 16, 256
+_SPACING, _FEWEST, _MOST = 48, 12, 512
 
 # Where a tensor lies: its address, shape, strides and dtype.
 Layout = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -30,7 +30,7 @@ def _sample(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]
     if len(shape) < 2 or not math.prod(shape):
         return math.prod(shape), strides[0] if strides else 1
     span = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-    count = min(max(_FEWEST, math.prod(shape[:-2]) * min(shape[-2:]) // _SPACING), _MOST)
+    count = min(max(_FEWEST, math.prod(shape[:-2]) * max(shape[-2:]) // _SPACING), _MOST)
     row, step = max(1, *strides), max(1, span // count)
     if step >= row:  # some whole rows, and a part of one
         step = step // row * row + max(1, row // count)

@@ -163,6 +163,16 @@ def test_samples_by_address_are_those_that_torch_reads_on_a_gpu(dtype):
         )
 
 
+@pytest.mark.parametrize("shape", [(576, 576), (192, 576), (1024, 4096), (4096, 4096), (768, 2304)])
+def test_the_samples_reach_each_heads_rows_and_columns(shape):
+    from normfast.models.weight_samples import sample_weights
+
+    sampled = sample_weights([torch.arange(shape[0] * shape[1], dtype=torch.int32).view(shape)])
+    places = torch.frombuffer(bytearray(sampled.values), dtype=torch.int32)
+    assert len((places // shape[1] // 64).unique()) == shape[0] // 64
+    assert len((places % shape[1] // 64).unique()) == shape[1] // 64
+
+
 def test_a_change_of_config_is_seen(tokens_fed):
     model = frozen(small("mistral"))
     read(model, tokens_fed)
