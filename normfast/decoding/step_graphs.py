@@ -46,14 +46,17 @@ def _graph_fallbacks(device: torch.device) -> Fallbacks:
 
 
 def _require_near(what: str, ours: Tensor, expected: Tensor, error: float) -> None:
-    """Compare logits by each row's distance, since rounding grows from one block to the next."""
+    """Compare logits by each row's distance, since rounding grows from one block to the next.
+
+    A row's mean has no effect on its softmax. But GPT-2's is about -100, and so rounds its logits.
+    """
     rows = some_rows(*expected.shape)
-    found, wanted = (
-        x - x.mean(1, keepdim=True) for x in (ours[rows].float(), expected[rows].float())
-    )
+    found, wanted = ours[rows].float(), expected[rows].float()
     if not (is_finite := wanted.isfinite().all(1)).any():
         raise Inconclusive
-    if not ((found - wanted).norm(dim=1) <= error * wanted.norm(dim=1))[is_finite].all():
+    rounding = torch.finfo(expected.dtype).eps * wanted.mean(1).abs()
+    allowed = error * wanted.std(1, correction=0) + rounding
+    if not ((found - wanted).std(1, correction=0) <= allowed)[is_finite].all():
         raise Mismatch(what)
 
 
@@ -118,7 +121,7 @@ class StepGraphs:
         self._fused = _FusedSteps(model, self._most_bytes if is_frozen else 0) if fused else None
         self._graphs: dict[tuple[int, ...], _Graph] = {}
         self._layers: dict[Hashable, States] = {}  # which the graphs read and write
-        self._shape: Hashable = None  # of the model
+        self._shape: tuple[object, ...] = ()  # of the model
         self._epsilon = 0.0  # of the dtype that it computes in
         self._is_lent, self._mode = threading.Lock(), ("", False)
         self._stream = torch.cuda.current_stream(model.device)  # of the last borrower
@@ -163,7 +166,10 @@ class StepGraphs:
         if self._fused is None or fused_step.unavailable(device):
             return packed
         fused = partial(self._fused.bind(cache, inputs[1].shape[1]), *inputs)
-        steps = {fused_step.FUSED: fused, fused_step.PACKED: packed}
+        steps: dict[str, Callable[[], Tensor]] = {
+            fused_step.FUSED: fused,
+            fused_step.PACKED: packed,
+        }
 
         def check(_: str) -> Callable[[], Tensor]:
             expected = packed()

@@ -280,6 +280,16 @@ def test_right_kernels_raise_no_alarm(fused, device, dtype):
     assert normfast.explain(model).way == "native"
 
 
+def test_logits_far_from_zero_raise_no_alarm(fused, device):
+    """GPT-2's are, and bf16 then rounds them coarsely."""
+    model = tiny.model("llama")
+    model.lm_head.bias = torch.nn.Parameter(torch.full([tiny.VOCAB], -2000.0))
+    model.lm_head.weight.data *= 2
+    model = moved(model.bfloat16(), device)
+    normfast.generate(model, torch.arange(5, 21).view(8, 2), min_new_tokens=2, max_new_tokens=2)
+    assert normfast.explain(model).way == "native"
+
+
 def test_one_draw_that_rounding_decides_is_no_alarm(device, monkeypatch):
     right, launches = Cuda._sample, []
 
