@@ -47,16 +47,22 @@ def _plain(tensor: Any) -> list[Tensor]:
 
 def _contents(modules: list[Any]) -> tuple[list[Tensor], list[Hashable]]:
     """Return the modules' tensors, and their settings: numbers, flags and configs."""
-    # Each forward pass rewrites the state of such a rotary embedding from its original buffers.
-    rotaries = [x for x in modules if "rope_type" in vars(x) and rotary.length_limit(x) < math.inf]
-    buffers = (pair for x in rotaries for pair in x.named_buffers(remove_duplicate=False))
-    tensors = [x for name, x in buffers if "original" in name]
-    settings: list[Hashable] = [repr((x.rope_type, x.attention_scaling)) for x in rotaries]
-    modules = [x for x in modules if x not in rotaries] if rotaries else modules
-    tensors += internals.own_tensors(*modules)
-    configs = {}
-    for state in [vars(x) for x in modules if type(x) is not nn.Linear]:  # which has no setting
-        for value in itertools.islice(state.values(), _COMMON, None):
+    tensors: list[Tensor] = []
+    settings: list[Hashable] = []
+    configs, owners = {}, []
+    for module in modules:
+        if type(module) is nn.Linear:  # half of all the modules, and it has no setting
+            owners.append(module)
+            continue
+        state = vars(module)
+        if "rope_type" in state and rotary.length_limit(module) < math.inf:
+            # Each forward pass rewrites the rest of its state from these.
+            buffers = module.named_buffers(remove_duplicate=False)
+            tensors += [x for name, x in buffers if "original" in name]
+            settings.append(repr((module.rope_type, module.attention_scaling)))
+            continue
+        owners.append(module)
+        for value in itertools.islice(reversed(state.values()), max(0, len(state) - _COMMON)):
             if (kind := type(value)) in _SCALARS:
                 settings.append(value)
             elif kind is Tensor:
@@ -65,6 +71,7 @@ def _contents(modules: list[Any]) -> tuple[list[Tensor], list[Hashable]]:
                 tensors += [value.packed, value.scales]
             elif isinstance(value, PreTrainedConfig):
                 configs[id(value)] = value
+    tensors += internals.own_tensors(*owners)
     if not PLAIN_TENSORS.issuperset(map(type, tensors)):
         tensors = [x for tensor in tensors for x in _plain(tensor)]
     return tensors, settings + [repr(vars(config)) for config in configs.values()]
@@ -82,7 +89,7 @@ def fingerprint(model: Any) -> Hashable:
     return (
         sample_weights(tensors),
         tuple(map(id, modules)),
-        tuple(map(internals.version, tensors)),
+        internals.versions(tensors),
         tuple(map(_last_step.get, map(id, tensors))),
         tuple(settings),
         adapters.state(model),

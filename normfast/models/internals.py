@@ -4,7 +4,7 @@ Any release of theirs may drop one. tests/models/test_internals.py then names it
 checks that no other module of normfast uses such a name.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -50,14 +50,21 @@ def own_parameters(*modules: nn.Module) -> list[Tensor]:
 
 
 def own_tensors(*modules: nn.Module) -> list[Tensor]:
-    """Return the parameters of these modules themselves, and then their buffers."""
-    buffers = (x for module in modules if module._buffers for x in module._buffers.values())
-    return own_parameters(*modules) + [x for x in buffers if x is not None]
+    """Return the parameters and buffers of these modules themselves."""
+    found: list[Tensor | None] = []
+    for state in map(vars, modules):
+        found += state["_parameters"].values()
+        if buffers := state["_buffers"]:
+            found += buffers.values()
+    return [x for x in found if x is not None]
 
 
-def version(tensor: Tensor) -> int | None:
-    """Return how often the tensor has been written in place, if torch counts that."""
-    return None if tensor.is_inference() else tensor._version
+def versions(tensors: Sequence[Tensor]) -> tuple[int | None, ...]:
+    """Return how often each tensor has been written in place, if torch counts that."""
+    try:
+        return tuple([x._version for x in tensors])
+    except RuntimeError:  # asking each one first would take as long again
+        return tuple(None if x.is_inference() else x._version for x in tensors)
 
 
 def _storage_users(tensor: Tensor) -> int:

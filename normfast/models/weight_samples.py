@@ -1,27 +1,24 @@
 """Reading a few values of each of a model's tensors, in much less time than a decoding step."""
 
-import functools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-# A matrix has a sample in every 48 rows and columns, so that a change to one attention head is seen.
+# A matrix has a sample in every 48 rows and columns, so that a change to one head is seen.
 # A vector is read whole.
-_SPACING, _FEWEST, _MOST = 48, 12, 512
-
-# Where a tensor lies: its address, shape, strides and dtype.
-Layout = tuple[int, tuple[int, ...], tuple[int, ...], torch.dtype]
+_SPACING, _FEWEST, _MOST = 48, 12, 128
+_MOST_MODELS = 16  # whose addresses are cached
 
 
 class Samples(NamedTuple):
-    layouts: tuple[Layout, ...]
+    layout: Hashable  # where the tensors lie
     values: bytes
 
 
@@ -43,10 +40,11 @@ class _Addresses:
     A torch op for each tensor would take ten times as long as one gather from their addresses.
     """
 
-    def __init__(self, layouts: tuple[Layout, ...]) -> None:
+    def __init__(self, tensors: Sequence[Tensor], layout: Hashable) -> None:
+        self._layout = layout
         runs, scattered = [], [np.empty(0, dtype=np.int64)]
-        for address, shape, strides, dtype in layouts:
-            size, step = _sample(shape, strides)
+        for x in tensors:
+            (size, step), address, dtype = _sample(x.shape, x.stride()), x.data_ptr(), x.dtype
             if step == 1:
                 runs += [(address, address + size * dtype.itemsize)] if size else []
             else:
@@ -60,11 +58,12 @@ class _Addresses:
         self._offsets = addresses - first
         self._runs = [self._memory[start - first : end - first].data for start, end in runs]
 
-    def read(self) -> bytes:
-        return b"".join([self._memory.take(self._offsets).data, *self._runs])
+    def read(self) -> Samples:
+        """The caller must hold tensors that have this layout."""
+        return Samples(self._layout, b"".join([self._memory.take(self._offsets).data, *self._runs]))
 
 
-_addresses = functools.lru_cache(maxsize=16)(_Addresses)
+_known: dict[Hashable, _Addresses] = {}  # by layout
 
 
 @torch.no_grad()
@@ -82,10 +81,16 @@ def sample_weights(tensors: Sequence[Tensor]) -> Samples:
     """Return where the tensors lie, with all of each vector and a sample of each matrix."""
     # These keep the memory alive even if another thread replaces a parameter's data.
     storages = list(map(Tensor.untyped_storage, tensors))
-    layouts = tuple([(x.data_ptr(), x.shape, x.stride(), x.dtype) for x in tensors])
-    is_in_memory = all(map(attrgetter("is_cpu"), tensors)) and all(
-        map(UntypedStorage.nbytes, storages)
+    layout = (
+        tuple(map(Tensor.data_ptr, tensors)),
+        tuple(map(attrgetter("nbytes"), tensors)),
+        tuple([x.is_contiguous() or (x.shape, x.stride()) for x in tensors]),
+        tensors[0].device,
     )
-    return Samples(
-        layouts, _addresses(layouts).read() if is_in_memory else _read_with_torch(tensors)
-    )
+    if (addresses := _known.get(layout)) is None:
+        if not all(x.is_cpu for x in tensors) or not all(x.nbytes() for x in storages):
+            return Samples(layout, _read_with_torch(tensors))
+        if len(_known) >= _MOST_MODELS:
+            _known.clear()
+        addresses = _known[layout] = _Addresses(tensors, layout)
+    return addresses.read()
