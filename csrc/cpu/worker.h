@@ -72,7 +72,7 @@ class Worker {
     if (is_finished()) return;
     // Most waits take microseconds. After a longer one, the awaited thread may need this core. A
     // yield would hand it to any other process for a whole time slice, and a sleep does not.
-    constexpr std::chrono::nanoseconds kSpin{100'000}, kLongestSleep{1'000'000};
+    constexpr std::chrono::nanoseconds kSpin{500'000}, kLongestSleep{1'000'000};
     for (const auto start = Clock::now(); !is_finished();) {
       if (team_.failed) throw std::bad_alloc();
       const std::chrono::nanoseconds waited = Clock::now() - start;
