@@ -72,7 +72,8 @@ def require_same(checkpoint: Path, stored: Mapping[str, Any], given: Mapping[str
             raise refusal(checkpoint, f"pass the {name} that it was started with")
     for key, saved in stored["config"].items():
         if (saved or None) != ((value := given["config"].get(key, saved)) or None):
-            raise refusal(checkpoint, f"the model had {key}={saved!r}, not {value!r}")
+            remedy = "pass the model that it was started with"
+            raise refusal(checkpoint, f"the model had {key}={saved!r}, not {value!r}: {remedy}")
 
 
 def adam_state(parameter: Tensor, read: Callable[[str], Tensor]) -> dict[str, Tensor]:
