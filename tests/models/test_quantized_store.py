@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from safetensors import safe_open
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import normfast
 from normfast import tensor_file
@@ -146,10 +146,20 @@ def test_one_changed_bit_is_refused(folder):
         normfast.load_quantized(folder)
 
 
-def test_a_config_with_another_head_dim_is_refused(either_version):
-    change_config(either_version, head_dim=2)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_config_with_another_head_dim_is_refused(tmp_path, version):
+    """Every projection is quantised, so no float parameter has the heads' size."""
+    sizes = WIDE["llama"] | {"head_dim": 16, "num_key_value_heads": 4, "tie_word_embeddings": False}
+    normfast.quantize(tiny.model("llama", **sizes)).save_pretrained(tmp_path)
+    if version == 1:
+        with safe_open(tmp_path / FILE, "pt") as file:
+            record = json.loads(file.metadata()["normfast"]) | {"format_version": 1}
+        tensors = {name: x.clone() for name, x in load_file(tmp_path / FILE).items()}
+        save_file(tensors, tmp_path / FILE, {"normfast": json.dumps(record)})
+    normfast.load_quantized(tmp_path)
+    change_config(tmp_path, head_dim=8)
     with pytest.raises(ValueError, match=r"config\.json"):
-        normfast.load_quantized(either_version)
+        normfast.load_quantized(tmp_path)
 
 
 def test_a_changed_config_is_refused_though_every_shape_fits(folder):
