@@ -99,6 +99,7 @@ cli.main()
 """
 
 
+@pytest.mark.full
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_running_out_of_memory_names_the_setting(generate):
     command = [sys.executable, "-c", CAPPED, *generate, "Hi", "--num-beams=1000000", "--device=cpu"]

@@ -70,6 +70,7 @@ def test_scoring_short_rows_beside_a_long_one_costs_only_their_tokens(hooked):
         assert peak(step, policy, long + short) < 1.5 * alone
 
 
+@pytest.mark.full
 def test_one_long_lived_row_among_many_costs_its_own_tokens():
     model, ids = tiny.model(n_embd=64, n_positions=2048), torch.full((256, 4), 5)
     arguments = {"stopping_criteria": [EndAllButTheFirst()], "suppress_tokens": [tiny.EOS]}

@@ -47,6 +47,6 @@ def test_the_loops_on_a_pretend_gpu(part):
     files = [f"tests/gpu/test_{name}.py" for name in names]
     long = "test_every_ or test_steering or test_more_weights or test_the_other_stages"
     slow = "raises or train or alarm or traced or fused_step or triton or fault or later_calls"
-    long += f" or (test_first_use and ({slow})) or fused_without"
+    long += f" or (test_first_use and ({slow})) or fused_without or test_kept_graphs"
     chosen, at_least = (f"not ({long})", 50) if part == "quick" else (long, 45)
     assert_passes(at_least, *files, "--device=pretend", "--device-backend=cuda", "-k", chosen)
